@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from mylib.errors import MylibError
 from mylib.optim.fused import rule_of
 from mylib.zero import elementwise
 from mylib.zero.layout import ParameterSpec, Segment
+from mylib.zero.placement import Place
 from mylib.zero.tiles import COMPUTE, GRAD, MASTER, Shard, Tile, Tiler
 
 
@@ -27,6 +29,11 @@ class _Cohort:
     group: int
     parameters: list[int]
     batch: ops.Batch
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """`parameters`, as an index where the batch is. A blocking copy would wait for a GPU."""
+        return torch.tensor(self.parameters, device="cpu").to(self.batch.device, non_blocking=True)
 
 
 class Updater:
@@ -75,8 +82,8 @@ class Updater:
         if isinstance(rules[0], ops.Lamb):
             self._apply_lamb(shards, rules, grad_scale)
             return
-        for rule, batch, step, _ in self._calls(shards, rules):
-            ops.update(rule, batch, step=step, grad_scale=grad_scale)
+        for rule, cohort, step in self._calls(shards, rules):
+            ops.update(rule, cohort.batch, step=step, grad_scale=grad_scale)
 
     def state_of(self, parameter: int, arrays: dict[str, Tensor]) -> dict[str, Any]:
         """A parameter's entry in `optimizer.state`, around these runs of its arrays."""
@@ -101,7 +108,7 @@ class Updater:
 
     def _calls(
         self, shards: Sequence[Shard], rules: Sequence[Any]
-    ) -> Iterator[tuple[Any, ops.Batch, int, list[int]]]:
+    ) -> Iterator[tuple[Any, _Cohort, int]]:
         for tile in self._tiles(shards):
             grad, cohorts = self._cohorts.get(tile.shard, (None, []))
             if grad is not tile.tensors[GRAD]:
@@ -109,8 +116,7 @@ class Updater:
                 if not tile.streamed:
                     self._cohorts[tile.shard] = (tile.tensors[GRAD], cohorts)
             for cohort in cohorts:
-                step = int(self.steps[cohort.parameters[0]])
-                yield rules[cohort.group], cohort.batch, step, cohort.parameters
+                yield rules[cohort.group], cohort, int(self.steps[cohort.parameters[0]])
 
     def _make_cohorts(self, tile: Tile) -> list[_Cohort]:
         master, compute = tile.tensors[MASTER], tile.tensors[COMPUTE]
@@ -139,21 +145,28 @@ class Updater:
 
     def _apply_lamb(self, shards: Sequence[Shard], rules: Sequence[Any], grad_scale: float) -> None:
         """Two passes, as a trust ratio needs a whole parameter's norms, from all its shards."""
-        owners, parts = [], []
-        for rule, batch, step, parameters in self._calls(shards, rules):
-            owners += parameters
-            parts.append(ops.lamb_moments(rule, batch, step=step, grad_scale=grad_scale))
-        squares = np.zeros((len(self._specs), 2))
-        if parts:
-            np.add.at(squares, owners, torch.cat(parts).cpu().numpy())
+        device = self._group.device if self._tiler.side is Place.DEVICE else "cpu"
+        squares = torch.zeros(len(self._specs), 2, dtype=torch.float64, device=device)
+        for rule, cohort, step in self._calls(shards, rules):
+            part = ops.lamb_moments(rule, cohort.batch, step=step, grad_scale=grad_scale)
+            squares.index_add_(0, cohort.rows, part)
         if any(shard.numel < shard.layout.numel for shard in shards):
-            answers = self._group.exchange("LAMB's norms", squares.tobytes())
-            squares = np.sum([np.frombuffer(each).reshape(-1, 2) for each in answers], axis=0)
-        for rule, batch, step, parameters in self._calls(shards, rules):
-            ratios = rule.trust_ratios(torch.from_numpy(squares[parameters]))
-            ops.lamb_apply(
-                rule, batch, step=step, ratios=ratios.to(batch.device, non_blocking=True)
-            )
+            squares = self._sum_over_ranks("LAMB's norms", squares)
+        for rule, cohort, step in self._calls(shards, rules):
+            ratios = rule.trust_ratios(squares.index_select(0, cohort.rows))
+            ops.lamb_apply(rule, cohort.batch, step=step, ratios=ratios)
+
+    def _sum_over_ranks(self, label: str, ours: Tensor) -> Tensor:
+        """On the side where the update runs, so that the host doesn't wait for the device."""
+        group = self._group
+        if self._tiler.side is Place.HOST:
+            answers = group.exchange(label, ours.numpy().tobytes())
+            parts = torch.frombuffer(bytearray().join(answers), dtype=ours.dtype)
+        else:
+            parts = ours.new_empty(group.size * ours.numel())
+            group.note(label)
+            group.start_gather(parts, ours.view(-1)).wait()
+        return parts.view(group.size, *ours.shape).sum(0)
 
     def _apply_elementwise(
         self, shards: Sequence[Shard], used: NDArray[np.bool_], grad_scale: float

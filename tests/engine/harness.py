@@ -20,6 +20,10 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
 
 
+def lamb(model):
+    return mylib.optim.FusedLamb(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
+
+
 def inputs(rank, micro, width=WIDTH):
     generator = torch.Generator().manual_seed(1000 * micro + rank)
     return torch.randn(4, width, generator=generator)

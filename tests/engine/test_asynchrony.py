@@ -6,19 +6,22 @@ import pytest
 import torch
 
 from mylib import ops
-from tests.engine.harness import Job, assert_same, inputs, sized_for_a_gpu
+from tests.engine.harness import Job, adamw, assert_same, inputs, lamb, sized_for_a_gpu
 from tests.engine.late import ZERO, running_late
 from tests.engine.test_placement import Wide, offloaded
 
 CASES = [
-    (0, "none", "none"),
-    (1, "cpu", "none"),
-    (2, "none", "none"),
-    (2, "cpu", "none"),
-    (3, "none", "none"),
-    (3, "cpu", "cpu"),
-    (3, "none", "cpu"),
-    (3, "nvme", "nvme"),
+    (0, adamw, "none", "none"),
+    (1, adamw, "cpu", "none"),
+    (1, lamb, "cpu", "none"),
+    (2, adamw, "none", "none"),
+    (2, lamb, "none", "none"),
+    (2, adamw, "cpu", "none"),
+    (3, adamw, "none", "none"),
+    (3, adamw, "cpu", "cpu"),
+    (3, adamw, "none", "cpu"),
+    (3, lamb, "none", "cpu"),
+    (3, adamw, "nvme", "nvme"),
 ]
 
 
@@ -45,9 +48,13 @@ def gpu_transport(monkeypatch):
     monkeypatch.setenv("MYLIB_TRANSPORT", "torch")
 
 
+def reference_for(case):
+    return JOB.but(optimizer=case[1]).reference(2)
+
+
 def train_late(case, folder, removed=None):
-    stage, *places = case
-    job = offloaded(JOB, folder, *places)
+    stage, optimizer, *places = case
+    job = offloaded(JOB.but(optimizer=optimizer), folder, *places)
     job = job.but(zero=job.zero | {"reduce_bucket_size": 200})
     with running_late(removed) as lateness:
         engine = job.start(stage)
@@ -65,27 +72,28 @@ def test_late_work_gives_the_reference_with_several_units_prefetched(ranks, tmp_
         with sized_for_a_gpu():
             return train_late(case, tmp_path)[0]
 
-    assert_same(ranks(2, run)[0], JOB.reference(2))
+    assert_same(ranks(2, run)[0], reference_for(case))
 
 
 def test_late_work_gives_the_reference_and_every_wait_is_needed(ranks, tmp_path):
-    expected, cases_by_site = JOB.reference(2), {}
+    expected, cases_by_site = {case: reference_for(case) for case in CASES}, {}
     for case in CASES:
         weights, sites = ranks(2, train_late, case, tmp_path)[0]
-        assert_same(weights, expected, context=case)
+        assert_same(weights, expected[case], context=case)
         for site in sites:
             cases_by_site.setdefault(site, []).append(case)
 
-    def is_wrong_without(site, case):
+    def is_wrong_without(site, case, right):
         with contextlib.suppress(AssertionError, RuntimeError):
             weights, _ = train_late(case, tmp_path, removed=site)
             if weights is not None:
-                assert_same(weights, expected)
+                assert_same(weights, right)
             return False
         return True
 
     for site, cases in cases_by_site.items():
-        assert any(ranks(2, is_wrong_without, site, case)[0] for case in cases), site
+        wrong = (ranks(2, is_wrong_without, site, case, expected[case])[0] for case in cases)
+        assert any(wrong), site
 
     # Construction waits for files only, which the tests of `zero.Init` read back.
     written = {

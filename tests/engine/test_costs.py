@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mylib.comm import Group
 from mylib.ops.cpu import CpuLauncher
 from mylib.zero.bucket import Presence
-from tests.engine.harness import STAGES, WIDTH, Job, Stack, sized_for_a_gpu
+from tests.engine.harness import STAGES, WIDTH, Job, Stack, lamb, sized_for_a_gpu
 
 WIDE = 128  # Every tensor is then a whole number of alignments, so no padding is sent.
 DEPTH = 4
@@ -118,6 +118,17 @@ def test_a_step_waits_for_the_device_once(ranks, stage, config, accumulation):
         # order once when a pass follows a pass, as last time the update did.
         passes = accumulation if stage >= 2 else 1
         assert counts["exchanges"] == passes + 1 + (passes > 1)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_lamb_costs_one_small_gather_more_and_no_wait(ranks, stage):
+    adamw = ranks(2, costs, JOB, stage)[0]
+    counts = ranks(2, costs, JOB.but(optimizer=lamb), stage)[0]
+
+    assert (counts["waits"], counts["exchanges"]) == (1, adamw["exchanges"])
+    assert counts["gathers"] == adamw["gathers"] + (stage > 0)
+    two_norms_from_two_ranks = 2 * 2 * 8 * (2 + 2 * DEPTH)
+    assert counts["gathered"] == adamw["gathered"] + (stage > 0) * two_norms_from_two_ranks
 
 
 @pytest.mark.parametrize("stage", [0, 1])
