@@ -36,11 +36,8 @@ def measure(
         for _ in range(turns):
             for team in (floor, *heat):
                 team.step()
-        found += [_result(team, floor, turns) for team in heat]
-        for team in heat:
-            team.close()
-    floor.close()
-    return [_result(floor, floor, len(floor.steps) - _WARM_UP_STEPS), *found]
+        found += [_finish(team, floor, turns) for team in heat]
+    return [_finish(floor, floor, len(floor.steps) - _WARM_UP_STEPS), *found]
 
 
 def _heats(
@@ -74,15 +71,20 @@ def _warm(contender: Contender, workload: Workload, ranks: int) -> Team | None:
     return team
 
 
-def _result(team: Team, floor: Team, turns: int) -> Result:
+def _finish(team: Team, floor: Team, turns: int) -> Result:
+    seconds, floor_seconds = (
+        median(step.seconds for step in each.steps[-turns:]) for each in (team, floor)
+    )
+    team.step(sample_memory=True)  # A heap goes on growing for some steps after warm-up.
+    team.close()
     contender, last = team.contender, team.steps[-1]
     return Result(
         name=contender.name,
         family=contender.family,
         stage=contender.stage,
         offload=contender.offload,
-        seconds=median(step.seconds for step in team.steps[-turns:]),
-        floor_seconds=median(step.seconds for step in floor.steps[-turns:]),
+        seconds=seconds,
+        floor_seconds=floor_seconds,
         bytes_per_parameter=(last.device_bytes or team.peak_bytes) / last.parameters,
         first_loss=team.steps[0].loss,
         loss=last.loss,
