@@ -17,7 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -155,7 +157,7 @@ def checkpoint_worker(folder, parameters, name, stage):
         dist.barrier()
         return timed(lambda: (work(*args), dist.barrier()))
 
-    figures = {"save": [], "save, until it is on the disk": [], "load": [], "cold load": []}
+    figures = defaultdict(list)
     for turn in range(3):
         saves = folder / f"{name}-{turn}"
         figures["save"].append(together(engine.save_checkpoint, saves))
@@ -165,23 +167,32 @@ def checkpoint_worker(folder, parameters, name, stage):
         figures["load"].append(together(engine.load_checkpoint, saves))
         forget(saves)
         figures["cold load"].append(together(engine.load_checkpoint, saves))
+        unawaited = figures["save"][-1]
+        if name == "mylib":
+            unawaited = together(partial(engine.save_checkpoint, saves, "more", wait=False))
+            engine.saver.settle()
+        figures["save, not waiting for the disk"].append(unawaited)
         if dist.get_rank() == 0:
             shutil.rmtree(saves)
+            os.sync()  # Or the next save would pay for discarding these blocks.
     return {key: statistics.median(times) for key, times in figures.items()}
 
 
-def background_worker(folder, parameters, stage):
-    """The seconds of an update that also saves, without waiting for the disk."""
-    import mylib
-
-    saving = {"dir": str(folder / "background"), "every_steps": 1, "keep": 1, "background": True}
-    config = config_for(stage=stage) | {"checkpoint": saving}
-    engine = start(mylib, build_model(parameters), config)
-    updates = []
-    for _ in range(4):
-        updates.append(take_step(engine)[2])
-        engine.saver.settle()  # As it would in the minutes between real saves.
-    return statistics.median(updates[1:])
+def seconds_to_keep(folder, nbytes, block=16 << 20):
+    """What no save that waits for the disk can beat: direct writes of one buffer, and one sync."""
+    buffer = mmap.mmap(-1, block, flags=mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)
+    buffer.write(os.urandom(block))
+    path = folder / "probe"
+    descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, nbytes)
+    with ThreadPoolExecutor(4) as pool:
+        writes = partial(pool.map, partial(os.pwrite, descriptor, buffer), range(0, nbytes, block))
+        seconds = timed(lambda: (list(writes()), os.fsync(descriptor)))
+    os.close(descriptor)
+    path.unlink()
+    os.sync()
+    return seconds
 
 
 def flush(folder):
@@ -293,9 +304,8 @@ def checkpoints(folder, parameters, stage):
         in_fresh_ranks(2, checkpoint_worker, folder, parameters, name, stage)
         for name in ("mylib", "deepspeed")
     )
-    unawaited = "save in the background"
-    ours[unawaited] = in_fresh_ranks(2, background_worker, folder, parameters, stage)
-    theirs[unawaited] = theirs["save"]
+    disk = statistics.median(seconds_to_keep(folder, int(parameters) * 12) for _ in range(3))
+    show("the disk alone, for these bytes", f"{disk:.2f} s")
     for key in ours:
         ratio = theirs[key] / ours[key]
         show(key, f"{ours[key]:.2f} s, {theirs[key]:.2f} s: {ratio:.1f}x as fast", "1x", ratio >= 1)

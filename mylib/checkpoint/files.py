@@ -10,7 +10,8 @@ import mmap
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,26 +56,36 @@ def on_a_page(data: bytes) -> memoryview:
     return memoryview(pages)
 
 
-def write(path: Path, chunks: Iterable[bytes | memoryview], *, direct: bool = False) -> None:
-    """Makes a new file, which is on the disk when this returns.
+def write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Makes a new file, which is on the disk when this returns."""
+    finish(start(path, chunks))
+
+
+def start(path: Path, chunks: Iterable[bytes | memoryview], *, direct: bool = False) -> FileIO:
+    """Makes a new file and hands it to the system. Give the result to `finish`, or close it.
 
     `direct` bypasses the page cache for as long as the chunks are whole, aligned pages and the file
     system allows it. That costs no CPU, and doesn't push the training data out of memory.
     """
-    with _naming(path):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            direct = direct and _set_direct(descriptor, True)
-            for chunk in chunks:
-                rest = memoryview(chunk)
-                if direct:
-                    rest = _write_pages(descriptor, rest)
-                    direct = not rest or _set_direct(descriptor, False)
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
-            sync(descriptor)
-        finally:
-            os.close(descriptor)  # This is where a cloud mount uploads, and may fail.
+    with _naming(path), ExitStack() as on_failure:
+        file = FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, 0o666))
+        descriptor = on_failure.enter_context(file).fileno()
+        direct = direct and _set_direct(descriptor, True)
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            if direct:
+                rest = _write_pages(descriptor, rest)
+                direct = not rest or _set_direct(descriptor, False)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        on_failure.pop_all()
+    return file
+
+
+def finish(file: FileIO) -> None:
+    """Waits until the file is on the disk. Closing is where a cloud mount uploads, and may fail."""
+    with _naming(Path(file.name)), file:
+        sync(file.fileno())
 
 
 def sync(descriptor: int) -> None:

@@ -6,6 +6,8 @@ A background save is the same thing with enough buffers that the caller never wa
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 import torch
@@ -21,6 +23,9 @@ PIECE_BYTES = 4 << 20
 _THREADS = 2
 _FILES_PER_RANK = 128
 _SMALLEST_FILE, _LARGEST_FILE = 16 << 20, 512 << 20
+# A sync holds up a disk's other writes, so files are synced in batches. The bound keeps few open,
+# and little waiting on the local disk from which a cloud mount uploads.
+_UNSYNCED_BYTES = 1 << 30
 
 
 def file_bytes_for(rank_bytes: int) -> int:
@@ -42,7 +47,9 @@ class Writer:
         self._files: dict[str, StoredFile] = {}
         self._tensors: dict[str, dict[str, StoredTensor]] = {}
         self._threads = ThreadPoolExecutor(_THREADS, "mylib-save")
-        self._writes: deque[tuple[Future[None], Tensor]] = deque()
+        self._writes: list[Future[FileIO]] = []
+        self._syncs: list[Future[None]] = []  # Of the first writes, in the same order.
+        self._lent: deque[tuple[Future[FileIO], Tensor]] = deque()
         self._buffer: Tensor | None = None
         self._used = 0
         # Where a piece lies in its file isn't known until the header that lists it is.
@@ -73,19 +80,24 @@ class Writer:
     def finish(self) -> Contents:
         """Starts the last write. The contents are final, but not yet all on the disk."""
         self._start_write()
+        self._start_syncs()
         return Contents(files=self._files, tensors=self._tensors)
 
     def wait(self) -> None:
         """Raises the first error of a write. No thread touches the folder afterwards."""
         try:
-            while self._writes:
-                self._writes.popleft()[0].result()
+            for sync in self._syncs:
+                sync.result()
         finally:
             self.abandon()
 
     def abandon(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._writes.clear()
+        for write in self._writes:
+            if not write.cancelled() and not write.exception():
+                with suppress(OSError):
+                    write.result().close()
+        self._lent.clear()
         self._buffer = None
 
     def _stage(self, label: str, stored: StoredTensor, start: int, run: Tensor) -> None:
@@ -101,8 +113,8 @@ class Writer:
         self._used += run.nbytes
 
     def _free_buffer(self) -> Tensor:
-        if self._writes and (len(self._writes) >= self._most_buffers or self._writes[0][0].done()):
-            write, buffer = self._writes.popleft()
+        if self._lent and (len(self._lent) >= self._most_buffers or self._lent[0][0].done()):
+            write, buffer = self._lent.popleft()
             write.result()
             return buffer
         return aligned_empty(self._file_bytes)
@@ -120,9 +132,19 @@ class Writer:
             header_checksum=checksum(header),
         )
         chunks = files.on_a_page(header), memory_of(self._buffer[: self._used])
-        write = self._threads.submit(files.write, self._folder / name, chunks, direct=True)
-        self._writes.append((write, self._buffer))
+        write = self._threads.submit(files.start, self._folder / name, chunks, direct=True)
+        self._writes.append(write)
+        self._lent.append((write, self._buffer))
         self._buffer, self._used, self._staged = None, 0, []
+        if (len(self._writes) - len(self._syncs)) * self._file_bytes >= _UNSYNCED_BYTES:
+            self._start_syncs()
+
+    def _start_syncs(self) -> None:
+        # The threads take work in order, so the write that a sync waits for has begun.
+        self._syncs += [
+            self._threads.submit(lambda write: files.finish(write.result()), write)
+            for write in self._writes[len(self._syncs) :]
+        ]
 
 
 def dense(run: Tensor) -> Tensor:

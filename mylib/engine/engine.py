@@ -172,10 +172,17 @@ class Engine(nn.Module):
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
     ) -> Path:
-        """Every rank calls it. It loads on any number of ranks, stage and placement."""
+        """Every rank calls it. It loads on any number of ranks, stage and placement.
+
+        It returns once the save is on the disk or, with `wait=False`, once the state is copied.
+        """
         self._check_whole()
-        return self.saver.save(save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        return self.saver.save(
+            save_dir, tag, client_state, save_latest, exclude_frozen_parameters, wait=wait
+        )
 
     def load_checkpoint(
         self,

@@ -56,15 +56,16 @@ class Saver:
     def due(self) -> Request:
         """What this rank wants at the end of the step that is about to be taken."""
         config = self._config
+        # The next save starts by settling the last one, which tells every rank of its failure.
+        if self._unsettled and self._unsettled.failed:
+            return Request.SAVE
         if config.dir is None:
             return Request.NONE
         now = time.monotonic()
         watch.step_seconds, self._stepped_at = now - self._stepped_at, now
         by_steps = config.every_steps and (self._engine.global_steps + 1) % config.every_steps == 0
         by_time = config.every_minutes and now - self._saved_at >= 60 * config.every_minutes
-        # The next save starts by settling the last one, which tells every rank of its failure.
-        failed = self._unsettled and self._unsettled.failed
-        return watch.request(self) | (Request.SAVE if by_steps or by_time or failed else 0)
+        return watch.request(self) | (Request.SAVE if by_steps or by_time else 0)
 
     def after_step(self, requests: Request, save: Callable[[], None] | None = None) -> None:
         """`requests` are those of all ranks. A stop saves too, where there is a folder for it.
@@ -78,8 +79,10 @@ class Saver:
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
             self._save(self._config.dir, background=self._config.background and not stops)
-        elif not stops and self._engine.group.rank == 0:
-            _log.warning("Nothing was saved, as the config has no checkpoint.dir.")
+        else:
+            self.settle()
+            if not stops and self._engine.group.rank == 0:
+                _log.warning("Nothing was saved, as the config has no checkpoint.dir.")
         events.has_stopped |= stops
         if stops and watch.signalled:
             watch.terminate()
@@ -91,8 +94,9 @@ class Saver:
         client_state: Any = None,
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
     ) -> Path:
-        """The save is complete when this returns."""
         top = self._folder(save_dir, "save_checkpoint")
         if self._engine.state.gradients.used.any():
             warnings.warn(
@@ -100,7 +104,9 @@ class Saver:
                 "micro-batches since the last optimizer step. Save after the step() that updates.",
                 stacklevel=3,
             )
-        return self._save(top, tag, client_state, save_latest, exclude_frozen_parameters)
+        return self._save(
+            top, tag, client_state, save_latest, exclude_frozen_parameters, background=not wait
+        )
 
     def load(
         self,

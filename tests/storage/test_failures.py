@@ -8,12 +8,15 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
 
 from mylib import CheckpointError, checkpoint
+from mylib.checkpoint import writer
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -62,6 +65,40 @@ def failing(kind, at):
         yield failed
 
 
+def open_files_in(top):
+    return [file.path for file in psutil.Process().open_files() if str(top) in file.path]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("unsynced_bytes", [1, 20_000, 1 << 30])
+def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_pruning(
+    tmp_path, monkeypatch, background, unsynced_bytes
+):
+    def recording(name, path_of):
+        real = getattr(os, name)
+
+        def call(target, *args):
+            result = real(target, *args)
+            calls.append((name, Path(path_of(target))))
+            return result
+
+        monkeypatch.setattr(os, name, call)
+
+    old, calls = save(tmp_path, 1).path, []
+    monkeypatch.setattr(writer, "_UNSYNCED_BYTES", unsynced_bytes)
+    recording("open", str)
+    recording("unlink", str)
+    recording("fsync", lambda descriptor: Path(f"/proc/self/fd/{descriptor}").readlink())
+    new = save(tmp_path, 2, ranks=2, keep=1, background=background).path
+
+    begun = calls.index(("open", new / "manifest.json"))
+    pruned = calls.index(("unlink", old / "manifest.json"))
+    data = list(new.glob("*.safetensors"))
+    assert len(data) > 2
+    assert {("fsync", path) for path in data} <= set(calls[:begun])
+    assert {("fsync", new / "manifest.json"), ("fsync", new)} <= set(calls[begun:pruned])
+
+
 @pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
 @pytest.mark.parametrize("tag", [None, "same"])
 @pytest.mark.parametrize("background", [False, True])
@@ -74,6 +111,7 @@ def test_a_failure_at_every_write(tmp_path, kind, background, tag):
         with failing(kind, at) as failed:
             outcomes = try_save(top, 2, ranks=2, tag=tag, keep=1, background=background)
         errors = [outcome.exception() for outcome in outcomes]
+        assert open_files_in(top) == []
         step = loaded_step(top)
         seen.add(step)
         if any(errors):

@@ -79,19 +79,22 @@ def test_a_folder_that_can_not_be_written_is_refused_at_the_start(ranks, tmp_pat
     assert message.startswith(f"CheckpointError: {tmp_path}/file/run couldn't be written")
 
 
-def test_training_goes_on_while_a_background_save_holds_the_earlier_step(ranks, tmp_path):
-    job = saving_to(tmp_path, every_steps=3, background=True)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_training_goes_on_while_a_background_save_holds_the_earlier_step(ranks, tmp_path, by_hand):
+    job = JOB if by_hand else saving_to(tmp_path, every_steps=3, background=True)
 
     def run():
-        disk, write = threading.Event(), files.write
+        disk, start = threading.Event(), files.start
 
-        def slow_write(path, *args, **kwargs):
+        def slow_start(path, *args, **kwargs):
             assert path.suffix != ".safetensors" or disk.wait(100)
-            write(path, *args, **kwargs)
+            return start(path, *args, **kwargs)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "write", slow_write)
+            patch.setattr(files, "start", slow_start)
             engine = job.advance(job.start(2), 3)
+            if by_hand:
+                engine.save_checkpoint(tmp_path, wait=False)
             weights = engine.full_state_dict()
             job.advance(engine, 2)
             assert checkpoint.newest(tmp_path) is None
@@ -104,8 +107,21 @@ def test_training_goes_on_while_a_background_save_holds_the_earlier_step(ranks, 
     torch.testing.assert_close(checkpoint.read_state_dict(tmp_path), dict(weights), atol=0, rtol=0)
 
 
-def test_a_background_failure_reaches_every_rank_at_a_step(ranks, tmp_path):
-    job = saving_to(tmp_path, every_steps=1000, background=True)
+def test_a_load_waits_for_the_save_that_the_caller_did_not(ranks, tmp_path):
+    def run():
+        engine, counts = JOB.advance(JOB.start(3), 2), [1, 2]
+        path = engine.save_checkpoint(tmp_path, client_state={"counts": counts}, wait=False)
+        counts.append(3)
+        JOB.advance(engine, 1, first=2)
+        assert engine.load_checkpoint(tmp_path) == (str(path), {"counts": [1, 2]})
+        return engine.global_steps
+
+    assert ranks(2, run) == [2, 2]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_background_failure_reaches_every_rank_at_a_step(ranks, tmp_path, by_hand):
+    job = JOB if by_hand else saving_to(tmp_path, every_steps=1000, background=True)
 
     def run():
         def full(path, *args, **kwargs):
@@ -114,11 +130,14 @@ def test_a_background_failure_reaches_every_rank_at_a_step(ranks, tmp_path):
         engine = job.start(2)
         with pytest.MonkeyPatch.context() as patch:
             if engine.group.rank == 1:
-                patch.setattr(files, "write", full)
-            events.request(events.Request.SAVE)
+                patch.setattr(files, "start", full)
+            if by_hand:
+                engine.save_checkpoint(tmp_path, wait=False)
+            else:
+                events.request(events.Request.SAVE)
             with pytest.raises(CheckpointError, match=r"No space left.*On rank 1"):
                 job.advance(engine, 999)
-        engine.save_checkpoint()
+        engine.save_checkpoint(tmp_path)
         engine.destroy()
 
     ranks(2, run)
