@@ -266,8 +266,12 @@ def offloaded(folder, parameters, steps, with_checkpoint):
     print(f"{parameters / 1e6:,.0f}M parameters, stage 3, optimizer and parameters on NVMe, 1 rank")
     if shutil.disk_usage(folder).free < needed:
         return show("skipped", f"it needs {needed / 1e9:.0f} GB of free disk")
-    disk = disk_speed(folder, min(int(parameters) * 12, 4 << 30))
+    # A disk is faster on a small file than on a large one, and its speed drifts.
+    probe = partial(disk_speed, folder, int(parameters) * STATE_BYTES)
+    before = probe()
     run = in_fresh_ranks(1, offloaded_worker, folder, parameters, steps, with_checkpoint)
+    after = probe()
+    disk = (before + after) / 2
     state = STATE_BYTES * run["parameters"]
     speed = UPDATE_BYTES * run["parameters"] / statistics.median(run["updates"][1:])
     share = run["added"] / state
@@ -277,7 +281,7 @@ def offloaded(folder, parameters, steps, with_checkpoint):
         "step, of which update",
         ", ".join(f"{statistics.median(run[key][1:]):.2f} s" for key in ("steps", "updates")),
     )
-    show("disk, read and write", f"{disk / 1e9:.2f} GB/s")
+    show("disk, read and write", f"{before / 1e9:.2f} GB/s before, {after / 1e9:.2f} after")
     show(
         "update",
         f"{speed / 1e9:.2f} GB/s, {speed / disk:.0%} of the disk",
@@ -327,8 +331,8 @@ def main():
             (args.folder / "result.json").write_text(json.dumps(result))
         return
     cases = {
-        "nvme": lambda folder: offloaded(folder, args.parameters or 400e6, 4, True),
-        "large": lambda folder: offloaded(folder, args.parameters or 2e9, 2, False),
+        "nvme": lambda folder: offloaded(folder, args.parameters or 400e6, 8, True),
+        "large": lambda folder: offloaded(folder, args.parameters or 2e9, 4, False),
         "checkpoint": lambda folder: checkpoints(folder, args.parameters or 100e6, args.stage),
     }
     if unknown := set(args.cases) - set(cases):

@@ -125,7 +125,7 @@ class Zero(Block):
 
 
 class Aio(Block):
-    block_size: int = key(1 << 20, "Bytes in one read or write.", gt=0)
+    block_size: int = key(4 << 20, "Bytes in one read or write.", gt=0)
     queue_depth: int = key(8, "Reads and writes in flight.", gt=0)
     intra_op_parallelism: int = key(1, "Threads that share one transfer.", gt=0)
     single_submit: bool = harmless(False, "Submit requests one at a time.")
