@@ -85,6 +85,8 @@ _readers: list[Reader] = []
 _requests: list[Request] = []
 # Whether this rank has obeyed a stop. Its `Stopped` may be caught, or end a script as SystemExit.
 has_stopped = False
+# Work that may outlast the program's own code. Each call waits for some, and raises if it failed.
+loose_ends: set[Callable[[], None]] = set()
 
 
 def subscribe(reader: Reader) -> None:

@@ -11,12 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from mylib import events
 from mylib.checkpoint import folder
 from mylib.checkpoint.folder import Folder, Save
 from mylib.checkpoint.manifest import Contents, Damaged, Manifest, Summary, merge
 from mylib.checkpoint.reader import Reader
 from mylib.checkpoint.writer import Writer
-from mylib.errors import CheckpointError, MylibError
+from mylib.errors import CheckpointError, MylibError, PeerError
 
 _PATIENCE_SECONDS = 30 * 60
 _BACKGROUND = "mylib-commit"
@@ -34,6 +35,10 @@ class Peers(Protocol):
     def size(self) -> int: ...
 
     def exchange(self, label: str, payload: bytes = b"") -> list[bytes]: ...
+
+
+class _PartMissing(CheckpointError, PeerError):
+    """The rank whose part it is knows why."""
 
 
 def share(peers: Peers, label: str, work: Callable[[], Any]) -> list[Any]:
@@ -192,10 +197,12 @@ class Saving:
         if self._background:
             # Not a daemon: a script that simply ends waits for its last save.
             self._thread = threading.Thread(target=self._finish_alone, name=_BACKGROUND)
+            events.loose_ends.add(self.settle_alone)
             self._thread.start()
 
     def settle(self) -> None:
         """Returns on every rank once the save is committed, or raises on every rank."""
+        events.loose_ends.discard(self.settle_alone)
         if self._thread is None:
             _capture(self._written, self._writer.wait)
         try:
@@ -213,9 +220,12 @@ class Saving:
 
     def settle_alone(self) -> None:
         """Waits for this rank's part of a background save, when the others may be gone."""
+        events.loose_ends.discard(self.settle_alone)
         try:
             self._join()
             self._written.result()
+        except CheckpointError:
+            raise
         except Exception as error:
             raise CheckpointError(_explain(error)) from error
 
@@ -230,9 +240,11 @@ class Saving:
         if self._peers.rank == 0 and not self._written.exception():
             _capture(self._committed, self._commit_once_reported)
         for step in (self._written, self._committed):
-            # If training ends before another step, nothing is left to raise it.
+            # If a plain script ends before another step, nothing is left to raise it.
             if step.done() and (error := step.exception()):
                 _log.error("A background save failed. %s", _explain(error))
+        if not self.failed:
+            events.loose_ends.discard(self.settle_alone)
 
     def _write_and_report(self) -> None:
         try:
@@ -249,7 +261,7 @@ class Saving:
             while not self._report(rank, "done").exists():
                 gave_up = self._report(rank, "failed").exists() or time.monotonic() > deadline
                 if gave_up or self._hopeless.wait(0.02):
-                    raise CheckpointError(
+                    raise _PartMissing(
                         f"Rank {rank} didn't finish its part of {self.save.path}, so that save "
                         "doesn't count. Earlier saves are intact."
                     )

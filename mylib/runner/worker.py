@@ -166,11 +166,13 @@ def main(stack_descriptor: str) -> None:
     reporter = Reporter(link, rank, assignment.run_reference)
     events.subscribe(reporter)
     delegate_to(reporter.launcher)
-    atexit.register(reporter.flush)  # A background save may end after the function does.
+    atexit.register(reporter.flush)  # A background save may outlast a function that raised.
     try:
         _adopt(assignment)
         environment.check_rank(assignment.torch, rank)
         result = _call(parcel)
+        for finish in tuple(events.loose_ends):
+            finish()
         tracking.flush()
         if rank == 0:
             reporter.send_result(result)

@@ -1,3 +1,4 @@
+import errno
 import functools
 import os
 import signal
@@ -340,3 +341,30 @@ def test_a_broken_display_doesnt_end_the_run(caplog):
 
     assert start(jobs.count_to, (2,), display=Broken()).result() == 2
     assert "no canvas" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_ends_as_its_last_unawaited_save_does(tmp_path, fails):
+    from mylib.checkpoint import files
+    from tests.runner import training
+
+    def save_and_return():
+        def late_start(path, *args, **kwargs):
+            if path.name.startswith("rank-1"):
+                time.sleep(0.5)
+                if fails:
+                    raise OSError(errno.ENOSPC, "No space left on device", str(path))
+            return real_start(path, *args, **kwargs)
+
+        real_start, files.start = files.start, late_start
+        engine, *_ = mylib.initialize(model=training.network(), config=training.CONFIG)
+        engine.save_checkpoint(tmp_path, wait=False)
+
+    if fails:
+        failure = failure_of(save_and_return, nproc=2)
+        assert failure.rank == 1
+        assert "No space left on device" in str(failure)
+    else:
+        mylib.launch(save_and_return, nproc=2)
+    assert (mylib.checkpoint.newest(tmp_path) is None) == fails
