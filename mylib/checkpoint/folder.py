@@ -238,6 +238,11 @@ def replaces_latest(save: Save) -> bool:
     return False
 
 
+def is_begun(save: Save) -> bool:
+    """Whether it is still between `begin` and `tidy`, and hasn't been deleted."""
+    return (save.path / _MARKER).exists()
+
+
 def commit(save: Save, manifest: Manifest) -> None:
     """All of the save's other files must be on the disk."""
     files.sync_folder(save.path)

@@ -20,6 +20,8 @@ from mylib.checkpoint.writer import Writer
 from mylib.errors import CheckpointError, MylibError, PeerError
 
 _PATIENCE_SECONDS = 30 * 60
+_COMMIT_SECONDS = 120
+_POLL_SECONDS = 0.02
 _BACKGROUND = "mylib-commit"
 
 _log = logging.getLogger("mylib")
@@ -67,6 +69,11 @@ def agree(peers: Peers, label: str, work: Callable[[], T]) -> T:
 def _explain(error: BaseException) -> str:
     if isinstance(error, MylibError):
         return str(error)
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return (
+            f"{error.filename} couldn't be written, as its folder is gone. Check that nothing "
+            "deletes or unmounts it, and save again."
+        )
     if isinstance(error, OSError) and error.filename:
         return (
             f"{error.filename} couldn't be written: {error.strerror}. Earlier saves are intact. "
@@ -219,7 +226,7 @@ class Saving:
         share(self._peers, "the commit of a save", self._join)
 
     def settle_alone(self) -> None:
-        """Waits for this rank's part of a background save, when the others may be gone."""
+        """Waits for a background save with no collective, as the other ranks may be gone."""
         events.loose_ends.discard(self.settle_alone)
         try:
             self._join()
@@ -228,6 +235,14 @@ class Saving:
             raise
         except Exception as error:
             raise CheckpointError(_explain(error)) from error
+        # If this rank now left with an error, a launcher would end rank 0 before its commit.
+        deadline = time.monotonic() + _COMMIT_SECONDS
+        while self._peers.rank and self._is_pending() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def _is_pending(self) -> bool:
+        failures = (self._report(rank, "failed") for rank in range(self._peers.size))
+        return folder.is_begun(self.save) and not any(map(Path.exists, failures))
 
     def _join(self) -> None:
         if self._thread:
@@ -243,8 +258,6 @@ class Saving:
             # If a plain script ends before another step, nothing is left to raise it.
             if step.done() and (error := step.exception()):
                 _log.error("A background save failed. %s", _explain(error))
-        if not self.failed:
-            events.loose_ends.discard(self.settle_alone)
 
     def _write_and_report(self) -> None:
         try:
@@ -260,7 +273,7 @@ class Saving:
         for rank in range(self._peers.size):
             while not self._report(rank, "done").exists():
                 gave_up = self._report(rank, "failed").exists() or time.monotonic() > deadline
-                if gave_up or self._hopeless.wait(0.02):
+                if gave_up or not folder.is_begun(self.save) or self._hopeless.wait(_POLL_SECONDS):
                     raise _PartMissing(
                         f"Rank {rank} didn't finish its part of {self.save.path}, so that save "
                         "doesn't count. Earlier saves are intact."

@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,15 +57,14 @@ class Saver:
         """What this rank wants at the end of the step that is about to be taken."""
         config = self._config
         # The next save starts by settling the last one, which tells every rank of its failure.
-        if self._unsettled and self._unsettled.failed:
-            return Request.SAVE
+        failed = self._unsettled is not None and self._unsettled.failed
         if config.dir is None:
-            return Request.NONE
+            return Request.SAVE if failed else Request.NONE
         now = time.monotonic()
         watch.step_seconds, self._stepped_at = now - self._stepped_at, now
         by_steps = config.every_steps and (self._engine.global_steps + 1) % config.every_steps == 0
         by_time = config.every_minutes and now - self._saved_at >= 60 * config.every_minutes
-        return watch.request(self) | (Request.SAVE if by_steps or by_time else 0)
+        return watch.request(self) | (Request.SAVE if failed or by_steps or by_time else 0)
 
     def after_step(self, requests: Request, save: Callable[[], None] | None = None) -> None:
         """`requests` are those of all ranks. A stop saves too, where there is a folder for it.
@@ -78,6 +77,10 @@ class Saver:
                 save()
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
+            if stops:
+                # An earlier failure, which was logged, must not cost the run its last save.
+                with watch.holding_back(), suppress(CheckpointError):
+                    self.settle()
             self._save(self._config.dir, background=self._config.background and not stops)
         else:
             self.settle()

@@ -135,6 +135,11 @@ def _call(parcel: IO[bytes]) -> object:
         return None
 
 
+def _tie_loose_ends() -> None:
+    while events.loose_ends:
+        events.loose_ends.pop()()
+
+
 def _describe(rank: int, error: BaseException) -> wire.Ended:
     if isinstance(error, events.Stopped):
         return wire.Ended(rank, "stopped")
@@ -166,13 +171,12 @@ def main(stack_descriptor: str) -> None:
     reporter = Reporter(link, rank, assignment.run_reference)
     events.subscribe(reporter)
     delegate_to(reporter.launcher)
-    atexit.register(reporter.flush)  # A background save may outlast a function that raised.
+    atexit.register(reporter.flush)  # A background save may outlast a stop.
     try:
         _adopt(assignment)
         environment.check_rank(assignment.torch, rank)
         result = _call(parcel)
-        for finish in tuple(events.loose_ends):
-            finish()
+        _tie_loose_ends()
         tracking.flush()
         if rank == 0:
             reporter.send_result(result)
@@ -181,5 +185,9 @@ def main(stack_descriptor: str) -> None:
         ended = _describe(rank, error)
         if ended.outcome == "failed":
             sys.last_value = error  # Exit handlers then know not to wait for the other ranks.
+            # The launcher ends every rank as soon as it hears, and a save in flight with them.
+            if not ended.is_effect and not isinstance(error, KeyboardInterrupt):
+                with suppress(MylibError):
+                    _tie_loose_ends()
     reporter.end(ended)
     sys.exit(ended.code)

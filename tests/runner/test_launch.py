@@ -368,3 +368,25 @@ def test_a_run_ends_as_its_last_unawaited_save_does(tmp_path, fails):
     else:
         mylib.launch(save_and_return, nproc=2)
     assert (mylib.checkpoint.newest(tmp_path) is None) == fails
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_an_exception_does_not_cost_the_save_in_flight(tmp_path, slow_rank):
+    from mylib.checkpoint import files
+    from tests.runner import training
+
+    def save_and_raise():
+        def late_start(path, *args, **kwargs):
+            time.sleep(5 * path.name.startswith(f"rank-{slow_rank}"))
+            return real_start(path, *args, **kwargs)
+
+        real_start, files.start = files.start, late_start
+        engine, *_ = mylib.initialize(model=training.network(), config=training.CONFIG)
+        engine.save_checkpoint(tmp_path, wait=False)
+        if engine.group.rank != slow_rank:
+            raise ValueError("a bug in evaluation")
+        engine.full_state_dict()
+
+    assert "a bug in evaluation" in str(failure_of(save_and_raise, nproc=2))
+    assert mylib.checkpoint.verify(tmp_path).status == "complete"

@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -13,10 +14,11 @@ import pytest
 import torch
 
 from mylib import CheckpointError, checkpoint, events
-from mylib.checkpoint import files
+from mylib.checkpoint import files, together
 from mylib.engine import preemption, snapshot
 from tests.engine.harness import assert_same, error_of
 from tests.ranks import RankFailure
+from tests.runner.jobs import eventually
 from tests.storage.jobs import JOB, uninterrupted
 from tests.storage.samples import tags
 
@@ -159,6 +161,52 @@ def test_sigterm_on_one_rank_saves_and_stops_all_at_the_next_boundary(ranks, tmp
 
     assert ranks(2, run, fresh=True) == [(6, None, []), (6, 143, [["global_step3"]])]
     assert checkpoint.verify(tmp_path).step == 3
+
+
+def test_sigterm_still_saves_after_a_background_save_has_failed(ranks, tmp_path):
+    def run():
+        def full(path, *args, **kwargs):
+            if path.suffix == ".safetensors":
+                raise OSError(errno.ENOSPC, "No space left on device", str(path))
+            return start(path, *args, **kwargs)
+
+        engine, start = saving_to(tmp_path).start(2), files.start
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(files, "start", full)
+            engine.save_checkpoint(wait=False)
+            together._await_background_saves()
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as stop:
+            JOB.advance(engine, 1)
+        return stop.value.code
+
+    assert ranks(1, run, fresh=True) == [143]
+    assert checkpoint.verify(tmp_path).step == 1
+
+
+def test_no_rank_waits_for_a_background_save_whose_folder_has_gone(ranks, tmp_path):
+    def run():
+        gone, start = threading.Event(), files.start
+
+        def late_start(path, *args, **kwargs):
+            assert not path.name.startswith("rank-1") or gone.wait(100)
+            return start(path, *args, **kwargs)
+
+        engine = JOB.start(2)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(files, "start", late_start)
+            path = engine.save_checkpoint(tmp_path, wait=False)
+            if engine.group.rank == 1:
+                eventually((path / "rank-0.done").exists)
+                shutil.rmtree(path)
+                gone.set()
+            with pytest.raises(CheckpointError) as failure:
+                engine.destroy()
+        return str(failure.value)
+
+    first, second = ranks(2, run)
+    assert "Rank 1 didn't finish its part" in first
+    assert "its folder is gone" in second
 
 
 def test_sigterm_saves_each_of_two_engines(ranks, tmp_path):
