@@ -76,6 +76,9 @@ class Notebook:
         self.page.set_default_timeout(PATIENCE_MS)
         self.page.goto(address.format(name))
         self.wait_for_kernel("idle")
+        # A file that vanishes while its folder is listed, as SQLite's journal does, opens a dialog.
+        self.command("filebrowser:go-to-path", path="/", dontShowBrowser=True)
+        self.page.wait_for_selector(f".jp-DirListing-item :text-is('{path.parent.name}')")
         self.command("application:toggle-left-area")
 
     def wait_for_kernel(self, status):
