@@ -1,6 +1,7 @@
 """Every private torch call, and everything that differs between the supported versions."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -89,10 +90,36 @@ def edit_count(tensor: torch.Tensor) -> int:
 
 
 def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
-    """Newer versions put `reason` into the error that `fullgraph=True` gives."""
-    disable: Callable[..., Callable[..., Any]] = torch.compiler.disable
-    explains = "reason" in inspect.signature(disable).parameters
-    return disable(function, reason=reason) if explains else disable(function)
+    """`torch.compiler.disable`, without its import of the compiler, which doubles start-up.
+
+    Newer versions put `reason` into the error that `fullgraph=True` gives.
+    """
+    if _compiler_is_loaded():
+        disable: Callable[..., Callable[..., Any]] = torch.compiler.disable
+        explains = "reason" in inspect.signature(disable).parameters
+        return disable(function, reason=reason) if explains else disable(function)
+    disabled = None
+
+    def call(*args: Any) -> Any:
+        nonlocal disabled
+        if disabled is None and _compiler_is_loaded():
+            # Or the compiler would trace this frame again for every function and argument.
+            sys.modules["torch._dynamo.eval_frame"].skip_code(call.__code__)
+            disabled = torch.compiler.disable(function)
+        return (disabled or function)(*args)
+
+    # The marks that `disable` leaves, for a program that compiles later.
+    vars(call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    return call
+
+
+def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """One of torch's own methods that import the compiler only to stay out of its way."""
+    return method if _compiler_is_loaded() else inspect.unwrap(method)
+
+
+def _compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling

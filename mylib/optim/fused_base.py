@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.torch_versions import add_each
+from mylib.torch_versions import add_each, never_compiled, sparing_compiler
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -25,7 +25,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         self._check_options(self.defaults | param_group)
-        super().add_param_group(param_group)
+        sparing_compiler(torch.optim.Optimizer.add_param_group)(self, param_group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -37,8 +37,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            # Kernels get bare addresses, whose tensors a compiled step would see no need to keep.
-            torch.compiler.disable(self._update)()
+            _update_uncompiled(self)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -151,6 +150,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                     value * (1 + 1j) if param.is_complex() else value
                 )
         return state
+
+
+_update_uncompiled = never_compiled(
+    FusedOptimizer._update,
+    "its kernels get bare addresses, whose tensors a compiled step would see no need to keep",
+)
 
 
 def _new_counter(steps: float) -> Tensor:
