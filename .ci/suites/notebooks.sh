@@ -18,4 +18,5 @@ nbval() { build/notebooks/bin/python -m pytest --nbval-lax --nbval-current-env -
 
 nbval "$copy"/!(databricks).ipynb
 cp tests/widgets/databricks_globals.py "$IPYTHONDIR/profile_default/startup"
-nbval "$copy/databricks.ipynb"
+# This kernel starts Spark before it answers, which can take over a minute beside another suite.
+nbval --nbval-kernel-startup-timeout 600 "$copy/databricks.ipynb"
