@@ -72,15 +72,15 @@ class Saver:
         A trainer that keeps checkpoints of its own gives the function that makes one.
         """
         stops = Request.STOP in requests
+        if stops and (save is not None or self._config.dir is not None):
+            # An earlier failure, which was logged, must not cost the run its last save.
+            with watch.holding_back(), suppress(CheckpointError):
+                self.settle()
         if save is not None:
             with watch.holding_back():
                 save()
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
-            if stops:
-                # An earlier failure, which was logged, must not cost the run its last save.
-                with watch.holding_back(), suppress(CheckpointError):
-                    self.settle()
             self._save(self._config.dir, background=self._config.background and not stops)
         else:
             self.settle()

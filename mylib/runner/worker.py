@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -136,8 +136,10 @@ def _call(parcel: IO[bytes]) -> object:
 
 
 def _tie_loose_ends() -> None:
-    while events.loose_ends:
-        events.loose_ends.pop()()
+    """All of them, even if one fails."""
+    with ExitStack() as stack:
+        while events.loose_ends:
+            stack.callback(events.loose_ends.pop())
 
 
 def _describe(rank: int, error: BaseException) -> wire.Ended:

@@ -1,4 +1,3 @@
-import errno
 import functools
 import os
 import signal
@@ -346,18 +345,13 @@ def test_a_broken_display_doesnt_end_the_run(caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_run_ends_as_its_last_unawaited_save_does(tmp_path, fails):
-    from mylib.checkpoint import files
     from tests.runner import training
+    from tests.storage import disks
 
     def save_and_return():
-        def late_start(path, *args, **kwargs):
-            if path.name.startswith("rank-1"):
-                time.sleep(0.5)
-                if fails:
-                    raise OSError(errno.ENOSPC, "No space left on device", str(path))
-            return real_start(path, *args, **kwargs)
-
-        real_start, files.start = files.start, late_start
+        if fails:
+            disks.disturb("rank-1", disks.full)
+        disks.disturb("rank-1", lambda _: time.sleep(0.5))
         engine, *_ = mylib.initialize(model=training.network(), config=training.CONFIG)
         engine.save_checkpoint(tmp_path, wait=False)
 
@@ -370,18 +364,27 @@ def test_a_run_ends_as_its_last_unawaited_save_does(tmp_path, fails):
     assert (mylib.checkpoint.newest(tmp_path) is None) == fails
 
 
+def test_every_loose_end_is_tied_though_each_fails(tmp_path):
+    def fail(name):
+        (tmp_path / name).touch()
+        raise mylib.CheckpointError(name)
+
+    def leave_two_and_raise():
+        mylib.events.loose_ends.update([lambda: fail("a"), lambda: fail("b")])
+        raise ValueError("a bug")
+
+    assert "a bug" in str(failure_of(leave_two_and_raise, nproc=1))
+    assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("slow_rank", [0, 1])
 def test_an_exception_does_not_cost_the_save_in_flight(tmp_path, slow_rank):
-    from mylib.checkpoint import files
     from tests.runner import training
+    from tests.storage import disks
 
     def save_and_raise():
-        def late_start(path, *args, **kwargs):
-            time.sleep(5 * path.name.startswith(f"rank-{slow_rank}"))
-            return real_start(path, *args, **kwargs)
-
-        real_start, files.start = files.start, late_start
+        disks.disturb(f"rank-{slow_rank}", lambda _: time.sleep(5))
         engine, *_ = mylib.initialize(model=training.network(), config=training.CONFIG)
         engine.save_checkpoint(tmp_path, wait=False)
         if engine.group.rank != slow_rank:

@@ -1,6 +1,5 @@
 """The config's `checkpoint` block, requests, SIGTERM and SIGKILL."""
 
-import errno
 import multiprocessing
 import os
 import random
@@ -14,11 +13,12 @@ import pytest
 import torch
 
 from mylib import CheckpointError, checkpoint, events
-from mylib.checkpoint import files, together
+from mylib.checkpoint import together
 from mylib.engine import preemption, snapshot
 from tests.engine.harness import assert_same, error_of
 from tests.ranks import RankFailure
 from tests.runner.jobs import eventually
+from tests.storage.disks import disturbed, full, stalled_until
 from tests.storage.jobs import JOB, uninterrupted
 from tests.storage.samples import tags
 
@@ -86,14 +86,8 @@ def test_training_goes_on_while_a_background_save_holds_the_earlier_step(ranks, 
     job = JOB if by_hand else saving_to(tmp_path, every_steps=3, background=True)
 
     def run():
-        disk, start = threading.Event(), files.start
-
-        def slow_start(path, *args, **kwargs):
-            assert path.suffix != ".safetensors" or disk.wait(100)
-            return start(path, *args, **kwargs)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "start", slow_start)
+        disk = threading.Event()
+        with disturbed("rank", stalled_until(disk)):
             engine = job.advance(job.start(2), 3)
             if by_hand:
                 engine.save_checkpoint(tmp_path, wait=False)
@@ -126,13 +120,8 @@ def test_a_background_failure_reaches_every_rank_at_a_step(ranks, tmp_path, by_h
     job = JOB if by_hand else saving_to(tmp_path, every_steps=1000, background=True)
 
     def run():
-        def full(path, *args, **kwargs):
-            raise OSError(errno.ENOSPC, "No space left on device", str(path))
-
         engine = job.start(2)
-        with pytest.MonkeyPatch.context() as patch:
-            if engine.group.rank == 1:
-                patch.setattr(files, "start", full)
+        with disturbed("rank-1", full):
             if by_hand:
                 engine.save_checkpoint(tmp_path, wait=False)
             else:
@@ -163,16 +152,22 @@ def test_sigterm_on_one_rank_saves_and_stops_all_at_the_next_boundary(ranks, tmp
     assert checkpoint.verify(tmp_path).step == 3
 
 
+def test_a_trainers_own_save_at_a_stop_outlives_an_earlier_failure(ranks, tmp_path):
+    def run():
+        engine = JOB.advance(JOB.start(2), 1)
+        with disturbed("rank", full):
+            engine.save_checkpoint(tmp_path, wait=False)
+            together._await_background_saves()
+        engine.saver.after_step(events.Request.STOP, lambda: engine.save_checkpoint(tmp_path))
+
+    ranks(1, run, fresh=True)
+    assert checkpoint.verify(tmp_path).step == 1
+
+
 def test_sigterm_still_saves_after_a_background_save_has_failed(ranks, tmp_path):
     def run():
-        def full(path, *args, **kwargs):
-            if path.suffix == ".safetensors":
-                raise OSError(errno.ENOSPC, "No space left on device", str(path))
-            return start(path, *args, **kwargs)
-
-        engine, start = saving_to(tmp_path).start(2), files.start
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "start", full)
+        engine = saving_to(tmp_path).start(2)
+        with disturbed("rank", full):
             engine.save_checkpoint(wait=False)
             together._await_background_saves()
         signal.raise_signal(signal.SIGTERM)
@@ -186,15 +181,8 @@ def test_sigterm_still_saves_after_a_background_save_has_failed(ranks, tmp_path)
 
 def test_no_rank_waits_for_a_background_save_whose_folder_has_gone(ranks, tmp_path):
     def run():
-        gone, start = threading.Event(), files.start
-
-        def late_start(path, *args, **kwargs):
-            assert not path.name.startswith("rank-1") or gone.wait(100)
-            return start(path, *args, **kwargs)
-
-        engine = JOB.start(2)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "start", late_start)
+        gone, engine = threading.Event(), JOB.start(2)
+        with disturbed("rank-1", stalled_until(gone)):
             path = engine.save_checkpoint(tmp_path, wait=False)
             if engine.group.rank == 1:
                 eventually((path / "rank-0.done").exists)
