@@ -51,9 +51,10 @@ class Post:
 
 
 def disagreement(posts: list[Post]) -> str | None:
-    """Describe the first position at which these ranks are known to differ."""
-    start = min(post.length - len(post.latest) for post in posts)
-    for position in range(max(start, 0), max(post.length for post in posts)):
+    """Describe the first position at which two or more ranks are known to differ."""
+    # Only where two posts overlap, as the watchdog asks twice a second during a long pass.
+    start = sorted(post.length - len(post.latest) for post in posts)[1]
+    for position in range(start, sorted(post.length for post in posts)[-2]):
         ranks_by_label: dict[str, list[int]] = {}
         for post in sorted(posts, key=lambda post: post.rank):
             if (label := post.label_at(position)) is not None:

@@ -9,10 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from mylib.comm.order import Post, disagreement
 from tests.engine.harness import Job, Stack, error_of, inputs
 from tests.ranks import free_port
 
 pytestmark = pytest.mark.usefixtures("transport")
+
+
+def test_trails_are_compared_only_where_they_overlap():
+    far = 10**15  # Walking the positions between would never end.
+    early = Post(0, 3, ["a", "b", "c"])
+    assert disagreement([early, Post(1, far, ["x"])]) is None
+    found = disagreement([early, Post(1, 4, ["x", "d"]), Post(2, far, ["x"])])
+    assert "rank 0 reached c, while rank 1 reached x." in found
 
 
 class Swapping(Stack):
