@@ -70,11 +70,32 @@ def _read_bytes(pid: int | None, file: str, *names: str) -> list[int]:
     return [1024 * int(values[f"{name}:"]) for name in names]
 
 
+class _Gauge:
+    """A rank's peak proportional set size, above what it began with. Libraries are left out."""
+
+    def __init__(self, pid: int | None) -> None:
+        self.peak_bytes = 0.0
+        self._pid = pid
+        self._samples: list[list[int]] = []
+        [self._imports_bytes] = _read_bytes(pid, "status", "RssAnon")
+
+    def sample(self) -> None:
+        self._samples.append(_read_bytes(self._pid, "status", "RssAnon", "RssShmem"))
+
+    def end_step(self) -> None:
+        """This rank's part of the shared memory takes too long to read for every sample."""
+        self.sample()
+        [part] = _read_bytes(self._pid, "smaps_rollup", "Pss_Shmem")
+        share = part / max(self._samples[-1][1], 1)
+        peak = max(own + share * shared for own, shared in self._samples)
+        self.peak_bytes = max(self.peak_bytes, peak - self._imports_bytes)
+        self._samples.clear()
+
+
 class Team:
     def __init__(self, contender: Contender, workload: Workload, ranks: int) -> None:
         self.contender = contender
         self.steps: list[Step] = []
-        self.peak_bytes = 0.0  # A rank's, on the host, above its imports.
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         shared = {
@@ -96,14 +117,19 @@ class Team:
             theirs.close()
         for pipe in self._pipes:
             pipe.recv()
-        self._imports_bytes = self._resident_bytes()[0]
+        self._gauges = [_Gauge(process.pid) for process in self._processes]
+
+    @property
+    def peak_bytes(self) -> float:
+        """The mean of the peaks. The peak of the mean would favour ranks that drift apart."""
+        return fmean(gauge.peak_bytes for gauge in self._gauges)
 
     def step(self, *, sample_memory: bool = False) -> None:
         """The first also builds the model. Sampling takes time, so those steps aren't timed."""
         for pipe in self._pipes:
             pipe.send(None)
         replies: list[Step] = []
-        waiting, samples = list(self._pipes), []
+        waiting, gauges = list(self._pipes), self._gauges if sample_memory else []
         while waiting:
             for pipe in wait(waiting, _SAMPLE_SECONDS if sample_memory else None):
                 waiting.remove(pipe)
@@ -113,10 +139,10 @@ class Team:
                     raise ContenderFailed("a rank died") from None
                 if isinstance(replies[-1], str):
                     raise ContenderFailed(replies[-1])
-            if sample_memory:
-                samples.append(self._resident_bytes())
-        if samples:
-            self.peak_bytes = max(self.peak_bytes, self._peak_of(samples))
+            for gauge in gauges:
+                gauge.sample()
+        for gauge in gauges:
+            gauge.end_step()
         self.steps.append(
             Step(
                 max(reply.seconds for reply in replies),
@@ -130,14 +156,3 @@ class Team:
         for process in self._processes:
             process.kill()
             process.join()
-
-    def _resident_bytes(self) -> tuple[float, float]:
-        """A mean rank's own memory, and the shared memory that it maps. Libraries are left out."""
-        found = [_read_bytes(each.pid, "status", "RssAnon", "RssShmem") for each in self._processes]
-        return fmean(own for own, _ in found), fmean(shared for _, shared in found)
-
-    def _peak_of(self, samples: list[tuple[float, float]]) -> float:
-        """The proportional set size. Reading it takes too long to do for every sample."""
-        part = fmean(_read_bytes(p.pid, "smaps_rollup", "Pss_Shmem")[0] for p in self._processes)
-        share = part / max(self._resident_bytes()[1], 1)
-        return max(own + share * shared for own, shared in samples) - self._imports_bytes
