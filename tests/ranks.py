@@ -1,5 +1,6 @@
 """Real ranks for tests: pools of worker processes that are reused until something fails."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -10,7 +11,7 @@ import cloudpickle
 
 # Importing these takes seconds, so one server does it and the ranks are forked from it.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "mylib.compat.entry"])
 
 
 class RankFailure(Exception):
@@ -26,6 +27,7 @@ def free_port():
 def _serve(pipe, variables):
     import torch
 
+    gc.freeze()  # Or collections would walk, and so copy, all that the server imported.
     torch.set_num_threads(1)
     while True:
         try:

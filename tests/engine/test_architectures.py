@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.cases import first_are_quick
 from tests.engine.harness import Job, check_parity, tokens
 
 pytestmark = pytest.mark.usefixtures("transport")
@@ -89,7 +90,7 @@ def image_loss(model, rank, micro):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "LoRA"])
+@pytest.mark.parametrize("name", first_are_quick(1, [*ARCHITECTURES, "LoRA"]))
 def test_architecture(ranks, name, checkpointing):
     job = Job(
         lambda: build(name, checkpointing),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.cases import first_are_quick
 from tests.engine.harness import Job, Stack, assert_same, error_of
 from tests.engine.late import small_tiles
 from tests.engine.test_optimizers import OPTIMIZERS, job_with
@@ -51,7 +52,7 @@ def compare_placements(ranks, job, folder):
     assert not list(folder.iterdir())
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", first_are_quick(2, OPTIMIZERS))
 def test_every_placement_with_every_optimizer(ranks, tmp_path, name):
     compare_placements(ranks, job_with(name).but(model=Wide, steps=2), tmp_path)
 

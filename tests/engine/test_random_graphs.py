@@ -7,6 +7,7 @@ import pytest
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.cases import first_are_quick
 from tests.engine.harness import WIDTH, Job, check_parity, inputs
 
 
@@ -59,7 +60,7 @@ class Graph(nn.Module):
         return results[-1] + draw.choice(results)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", first_are_quick(6, range(40)))
 def test_random_graph(ranks, transport, seed):
     draw = random.Random(seed)
     job = Job(

@@ -7,6 +7,7 @@ from mylib import selftest
 from mylib.cli import main
 
 
+@pytest.mark.thorough
 def test_the_command_passes_on_whatever_devices_are_here(capsys, monkeypatch):
     monkeypatch.setenv("MYLIB_TRACKING", "off")
     assert main(["selftest"]) == 0

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.cases import first_are_quick
 from tests.hf.scripts import (
     assert_close,
     assert_equal,
@@ -28,7 +29,9 @@ def resumable(stage, folder, resume=None, *, lora=False, dropout=0.0, **changes)
     return weights_of(trainer), logged(trainer, "learning_rate")
 
 
-@pytest.mark.parametrize(("stage", "lora"), [*((stage, False) for stage in STAGES), (3, True)])
+@pytest.mark.parametrize(
+    ("stage", "lora"), first_are_quick(1, [(3, True), *((stage, False) for stage in STAGES)])
+)
 def test_resuming_gives_the_uninterrupted_weights(ranks, stage, lora, tmp_path):
     options = {"lora": lora, "dropout": 0.2}
     whole = on_ranks(ranks, 2, resumable, stage, tmp_path, **options)
@@ -46,7 +49,7 @@ def test_resuming_on_another_number_of_ranks_and_another_stage(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", first_are_quick(1, STAGES[::-1]))
 def test_a_saved_model_loads_in_stock_libraries(ranks, stage, lora, tmp_path):
     def script():
         import peft

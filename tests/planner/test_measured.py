@@ -11,7 +11,7 @@ from torch import nn
 import mylib
 from tests.hf.scripts import deepspeed_missing
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 M_MMAP_THRESHOLD = -3
 
@@ -89,7 +89,12 @@ def train(build, scale, config):
     return peak
 
 
-def measure(build, config):
+def measure(build, settings, stage):
+    config = settings | {
+        "train_micro_batch_size_per_gpu": 2,
+        "optimizer": {"type": "AdamW"},
+        "zero_optimization": {"stage": stage},
+    }
     libc = ctypes.CDLL(None)
     # Makes glibc give freed tensors back at once, so that its own hoarding isn't counted.
     libc.mallopt(M_MMAP_THRESHOLD, 16 * 1024)
@@ -102,12 +107,10 @@ def measure(build, config):
         with torch.device("meta"):
             skeleton, _ = build(8)
         plan = mylib.plan(skeleton, config, ranks=2, batch=build(8)[1])
-    stage = config["zero_optimization"]["stage"]
     option = next(each for each in plan.options if each.label == f"stage {stage}")
     return peak, option.memory.total("device")
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(
     ("build", "settings"),
     [
@@ -117,14 +120,12 @@ def measure(build, config):
     ],
     ids=["llama-bf16", "t5", "convolutional"],
 )
-def test_the_predicted_peak_is_within_a_tenth(ranks, build, settings, stage):
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "optimizer": {"type": "AdamW"},
-        "zero_optimization": {"stage": stage},
-    }
+def test_the_predicted_peak_is_within_a_tenth_in_every_stage(ranks, build, settings):
+    def run():
+        return [measure(build, settings, stage) for stage in range(4)]
+
     # In a heap that earlier tests have left full of holes, freed tensors aren't given back.
-    results = ranks(2, measure, build, config | settings, fresh=True)
-    measured, predicted = max(results)
-    print(f"measured {measured / 1e6:.0f} MB, predicted {predicted / 1e6:.0f} MB")
+    by_stage = zip(*ranks(2, run, fresh=True, timeout=800), strict=True)
+    measured, predicted = zip(*map(max, by_stage), strict=True)
+    print(f"measured {measured}, predicted {predicted}")
     assert predicted == pytest.approx(measured, rel=0.1)

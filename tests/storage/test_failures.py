@@ -17,6 +17,7 @@ import torch
 
 from mylib import CheckpointError, checkpoint
 from mylib.checkpoint import writer
+from tests.cases import first_are_quick
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -100,8 +101,8 @@ def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_prun
 
 
 @pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
-@pytest.mark.parametrize("tag", [None, "same"])
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("tag", first_are_quick(1, ["same", None]))
+@pytest.mark.parametrize("background", first_are_quick(1, [False, True]))
 @pytest.mark.parametrize("kind", ["once", "full", "killed"])
 def test_a_failure_at_every_write(tmp_path, kind, background, tag):
     save(tmp_path / "before", 1, tag=tag)
