@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any, cast
 
 import torch
@@ -100,13 +101,14 @@ def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., A
         return disable(function, reason=reason) if explains else disable(function)
     disabled = None
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal disabled
         if disabled is None and _compiler_is_loaded():
+            compiler = import_module("torch._dynamo")  # Waits, if another thread is still at it.
             # Or the compiler would trace this frame again for every function and argument.
-            sys.modules["torch._dynamo.eval_frame"].skip_code(call.__code__)
+            compiler.eval_frame.skip_code(call.__code__)
             disabled = torch.compiler.disable(function)
-        return (disabled or function)(*args)
+        return (disabled or function)(*args, **kwargs)
 
     # The marks that `disable` leaves, for a program that compiles later.
     vars(call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)

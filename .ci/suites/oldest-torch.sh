@@ -12,4 +12,4 @@ MYLIB_TEST_CONDA=$conda .venv/bin/pytest -q -m slow tests/environment/test_conda
 # That test installed the wheel. The tests import the checkout, whose folders need their mapping.
 .venv/bin/uv pip install --quiet --python "$conda/bin/python" --editable . \
     pytest pytest-timeout hypothesis safetensors
-"$conda/bin/pytest" -q -p no:cacheprovider tests/engine/test_parity.py
+"$conda/bin/pytest" -q -p no:cacheprovider tests/engine/test_{parity,start_up}.py

@@ -54,7 +54,7 @@ class _Hook:
         self._action = action and never_compiled(action, _WHY_NOT_COMPILED)
 
     def __call__(self, *args: Any) -> Any:
-        return self._action(*args) if self._action else None
+        return None if self._action is None else self._action(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Hook, ()

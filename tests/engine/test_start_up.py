@@ -1,11 +1,15 @@
 """The engine leaves torch's compiler unimported, as that takes as long as importing torch."""
 
+import inspect
 import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = """
-import sys
+import pytest
+import torch
+
+TRAIN_IN_EVERY_STAGE = """
+import sys, threading, time
 
 import torch
 
@@ -18,6 +22,10 @@ def step(engine):
     engine.step()
 
 
+def check(engine):
+    training.assert_matches_plain_torch(engine.full_state_dict(), engine.global_steps, ranks=1)
+
+
 engines = []
 for stage in range(4):
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
@@ -25,7 +33,8 @@ for stage in range(4):
     engines.append(mylib.initialize(model=training.network(), config=config)[0])
     step(engines[-1])
 assert "torch._dynamo" not in sys.modules
-
+"""
+COMPILE = """
 engine = engines[3]
 engine.module.compile(backend="eager", fullgraph=True)
 try:
@@ -37,17 +46,36 @@ torch.compiler.reset()
 engine.module.compile(backend="aot_eager")
 for _ in range(3):
     step(engine)
-training.assert_matches_plain_torch(engine.full_state_dict(), steps=4, ranks=1)
+check(engine)
+"""
+STEP_DURING_THE_IMPORT = """
+threading.Thread(target=__import__, args=["torch._dynamo"]).start()
+while "torch._dynamo" not in sys.modules:
+    time.sleep(0.001)
+for engine in engines:
+    step(engine)
+    check(engine)
 """
 
 
-def test_a_program_may_still_compile_after_initialize(monkeypatch):
+@pytest.fixture
+def output_of(monkeypatch):
+    def run(ending):
+        command = [sys.executable, "-c", TRAIN_IN_EVERY_STAGE + ending]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
     monkeypatch.setenv("MYLIB_TRACKING", "off")
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "Leave out fullgraph=True" in done.stdout
+    monkeypatch.chdir(Path(__file__).parents[2])
+    return run
+
+
+def test_a_program_may_still_compile_after_initialize(output_of):
+    explains = "reason" in inspect.signature(torch.compiler.disable).parameters
+    assert ("Leave out fullgraph=True" if explains else "disable") in output_of(COMPILE)
+
+
+@pytest.mark.thorough
+def test_steps_go_on_while_another_thread_imports_the_compiler(output_of):
+    assert output_of(STEP_DURING_THE_IMPORT) == ""
