@@ -1,12 +1,13 @@
 """bf16 matrix products through fp32, for CPUs on which torch has no fast ones.
 
-There, as with AVX2 alone, torch multiplies bf16 up to 70 times as slowly as fp32, which would hide
-every difference between contenders. This does what oneDNN does on AVX-512, for all of them alike.
+Without bf16 instructions, torch multiplies bf16 up to 70 times as slowly as fp32, which would hide
+every difference between contenders. This widens the operands in blocks, for all of them alike.
 """
 
 import warnings
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,10 @@ _BLOCK = 1024  # Keeps the fp32 copies out of the memory figures.
 
 
 def is_slow() -> bool:
-    return not torch.cuda.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """torch's own answer counts oneDNN's emulation on plain AVX-512 as support."""
+    has_instructions = "bf16" in Path("/proc/cpuinfo").read_text()
+    is_fast = has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return not (is_fast or torch.cuda.is_available())
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
