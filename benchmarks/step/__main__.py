@@ -36,7 +36,10 @@ def measure(
         for _ in range(turns):
             for team in (floor, *heat):
                 team.step()
-        found += [_finish(team, floor, turns) for team in heat]
+        finished = [_finish(team, floor, turns) for team in heat]
+        # A workload can take half an hour, and may be cut short.
+        print(f"{workload}, so far:", *results.rows(finished), sep="\n", file=sys.stderr)
+        found += finished
     return [_finish(floor, floor, len(floor.steps) - _WARM_UP_STEPS), *found]
 
 

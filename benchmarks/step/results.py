@@ -27,14 +27,17 @@ class Result:
         return self.seconds / self.floor_seconds
 
 
-def table(results: Sequence[Result]) -> str:
-    rows = [
+def rows(results: Sequence[Result]) -> list[str]:
+    return [
         f"| {each.name} | {each.seconds:.3f} | {each.ratio:.2f} "
         f"| {each.bytes_per_parameter:.1f} | {each.loss:.3f} |"
         for each in results
     ]
+
+
+def table(results: Sequence[Result]) -> str:
     head = "| | seconds a step | times the floor | bytes a parameter | loss |"
-    return "\n".join([head, "|---|---:|---:|---:|---:|", *rows])
+    return "\n".join([head, "|---|---:|---:|---:|---:|", *rows(results)])
 
 
 def stray_losses(results: Sequence[Result]) -> list[str]:
