@@ -23,7 +23,7 @@ from benchmarks.step.team import ContenderFailed, Team
 from benchmarks.step.workloads import EVERY, HEADLINE, OTHERS, Workload
 
 _WARM_UP_STEPS = 2  # The peers allocate their optimizer's state in the first update.
-_MOST_BYTES_PER_PARAMETER = 24
+_MOST_BYTES_PER_TRAINED_PARAMETER = 24
 _SPARE_BYTES = 3 << 30  # For imports, and DeepSpeed's buckets, whose size isn't the model's.
 
 
@@ -47,7 +47,8 @@ def _heats(
     floor: Team, workload: Workload, contenders: Sequence[Contender], ranks: int
 ) -> Iterator[list[Team]]:
     """A heat has one stage. It is run and closed before the next begins."""
-    needed = ranks * (floor.peak_bytes + _MOST_BYTES_PER_PARAMETER * floor.steps[0].parameters)
+    state_bytes = _MOST_BYTES_PER_TRAINED_PARAMETER * floor.steps[0].trained_parameters
+    needed = ranks * (floor.peak_bytes + state_bytes)
     heat: list[Team] = []
     for contender in contenders:
         crowded = psutil.virtual_memory().available < needed + _SPARE_BYTES

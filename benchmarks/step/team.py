@@ -27,6 +27,7 @@ class Step:
     seconds: float
     loss: float
     parameters: int
+    trained_parameters: int
     device_bytes: int
 
 
@@ -50,6 +51,7 @@ def _serve(
         pipe.recv()
         model = workload.build()
         parameters = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
         micro_step = contender.prepare(model, workload)
         rank, count = int(variables["RANK"]), workload.accumulation
         batches = [workload.batch(rank, micro).to(device()) for micro in range(count)]
@@ -58,7 +60,8 @@ def _serve(
             losses = [micro_step(batches[i], i == count - 1).detach() for i in range(count)]
             loss = torch.stack(losses).mean().item()  # On a GPU, this waits for the update too.
             seconds = time.perf_counter() - began
-            pipe.send(Step(seconds, loss, parameters, on_gpu and torch.cuda.max_memory_allocated()))
+            device_bytes = on_gpu and torch.cuda.max_memory_allocated()
+            pipe.send(Step(seconds, loss, parameters, trained, device_bytes))
             pipe.recv()
     except Exception:
         pipe.send(traceback.format_exc())
@@ -148,6 +151,7 @@ class Team:
                 max(reply.seconds for reply in replies),
                 sum(reply.loss for reply in replies) / len(replies),
                 replies[0].parameters,
+                replies[0].trained_parameters,
                 max(reply.device_bytes for reply in replies),
             )
         )
