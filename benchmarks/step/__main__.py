@@ -6,7 +6,6 @@ meet the same noise. The floor takes part in every such heat.
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -16,7 +15,8 @@ from statistics import median
 import psutil
 import torch
 
-from benchmarks.step import results
+from benchmarks.step import arguments, results
+from benchmarks.step.arguments import STAGES
 from benchmarks.step.contenders import FLOOR, Contender, line_up
 from benchmarks.step.results import Result
 from benchmarks.step.team import ContenderFailed, Team
@@ -100,19 +100,29 @@ def main() -> int:
     parser.add_argument(
         "workloads",
         nargs="*",
-        type=Workload.parse,
+        type=arguments.workload,
         metavar="MODEL,TOKENS,PRECISION,ACCUMULATION",
         help=f"as in {HEADLINE}; by default that and six others",
     )
     parser.add_argument("--all", action="store_true", help="all 24 workloads")
-    parser.add_argument("--stages", type=int, nargs="+", default=[0, 1, 2, 3])
-    parser.add_argument("--only", default="", help="a regular expression for contenders' names")
-    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
-    parser.add_argument("--turns", type=int, default=5, help="timed steps for each contender")
+    parser.add_argument("--stages", type=int, nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument(
+        "--only",
+        type=arguments.pattern,
+        default="",
+        help="a regular expression for contenders' names",
+    )
+    parser.add_argument("--ranks", type=arguments.count, default=torch.cuda.device_count() or 2)
+    parser.add_argument(
+        "--turns", type=arguments.count, default=5, help="timed steps for each contender"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
 
-    contenders = [each for each in line_up(args.stages) if re.search(args.only, each.name)]
+    everyone = line_up(args.stages)
+    contenders = [each for each in everyone if args.only.search(each.name)]
+    if not contenders:
+        parser.error(f"--only matches none of: {'; '.join(each.name for each in everyone)}")
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     args.output.mkdir(parents=True, exist_ok=True)
     strays = []

@@ -1,5 +1,7 @@
 """What is left in one of mylib's steps on a CPU: the engine's time, page faults and idle heap.
 
+The ranks share memory, whatever MYLIB_TRANSPORT says.
+
 python -m benchmarks.step.anatomy lora,1024,fp32,1 [--stages 1 3]
 """
 
@@ -16,6 +18,7 @@ import torch.distributed as dist
 
 import mylib
 from benchmarks import bf16
+from benchmarks.step import arguments
 from benchmarks.step.contenders import line_up
 from benchmarks.step.workloads import Workload
 
@@ -82,8 +85,8 @@ def dissect(workload: Workload, stage: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workload", type=Workload.parse)
-    parser.add_argument("--stages", type=int, nargs="+", default=[1, 3])
+    parser.add_argument("workload", type=arguments.workload)
+    parser.add_argument("--stages", type=int, nargs="+", choices=arguments.STAGES, default=[1, 3])
     args = parser.parse_args()
     os.environ.update(MYLIB_TRACKING="off", HF_HUB_DISABLE_TELEMETRY="1")
     for stage in args.stages:

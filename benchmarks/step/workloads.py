@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from benchmarks import bf16
 
 MODELS = ("gpt2", "deep", "lora")
+PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 SEQUENCE = 128
 
 
@@ -19,17 +20,12 @@ class Workload:
     precision: str
     accumulation: int
 
-    @classmethod
-    def parse(cls, text: str) -> "Workload":
-        model, tokens, precision, accumulation = text.split(",")
-        return cls(model, int(tokens), precision, int(accumulation))
-
     def __str__(self) -> str:
         return f"{self.model},{self.tokens},{self.precision},{self.accumulation}"
 
     @property
     def dtype(self) -> torch.dtype:
-        return {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
+        return PRECISIONS[self.precision]
 
     @property
     def widens_products(self) -> bool:
@@ -67,4 +63,4 @@ OTHERS = [
     Workload("lora", 128, "bf16", 2),
     Workload("lora", 1024, "fp32", 1),
 ]
-EVERY = [Workload(*each) for each in product(MODELS, (128, 1024), ("bf16", "fp32"), (1, 2))]
+EVERY = [Workload(*each) for each in product(MODELS, (128, 1024), PRECISIONS, (1, 2))]
