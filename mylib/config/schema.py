@@ -126,7 +126,9 @@ class Keys(Block):
         "`torch` builds none.",
     )
     wall_clock_breakdown: bool = key(False, "Print the time of forward, backward and update.")
-    steps_per_print: int | None = key(None, "Steps between those lines. By default, 1.", ge=0)
+    steps_per_print: int | None = key(
+        None, "Steps between those lines; 0 or infinity for no lines. By default, 1.", ge=0
+    )
     dataloader_drop_last: bool = key(False, "Drop an epoch's last batch if it is short.")
     deterministic_mode: bool = key(False, "Make torch use deterministic algorithms.")
     managed_gradient_accumulation: bool = key(
@@ -147,4 +149,4 @@ class Keys(Block):
     @classmethod
     def _never(cls, value: Any) -> Any:
         # accelerate writes infinity here, which JSON can't hold.
-        return None if value == math.inf else value
+        return 0 if value == math.inf else value

@@ -281,10 +281,8 @@ class Engine(nn.Module):
             _log.log(
                 level, "Step %d was skipped: a gradient is NaN or infinite.", self.global_steps
             )
-        if (
-            self.config.wall_clock_breakdown
-            and self.global_steps % (self.config.steps_per_print or 1) == 0
-        ):
+        every = 1 if self.config.steps_per_print is None else self.config.steps_per_print
+        if self.config.wall_clock_breakdown and every and self.global_steps % every == 0:
             print(describe_breakdown(self.global_steps, self.last_metrics), flush=True)
 
     def _obey(self, requests: Request) -> None:
