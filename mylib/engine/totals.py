@@ -1,4 +1,4 @@
-"""The one exchange before each update, which is also the step's only wait for the device."""
+"""The one exchange before each update, and without offload the step's only wait for the device."""
 
 import math
 import struct

@@ -131,9 +131,17 @@ def test_lamb_costs_one_small_gather_more_and_no_wait(ranks, stage):
     assert counts["gathered"] == adamw["gathered"] + (stage > 0) * two_norms_from_two_ranks
 
 
-@pytest.mark.parametrize("stage", [0, 1])
-def test_whole_gradients_are_reduced_once_however_many_micro_batches(ranks, stage):
-    assert ranks(2, costs, JOB.but(accumulation=3), stage)[0]["reduced"] == PARAMETERS * 4
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("config", "width"), [({}, 4), ({"bf16": {"enabled": True}}, 2)])
+def test_only_what_is_sharded_moves_again_for_each_micro_batch(ranks, stage, config, width):
+    counts = ranks(2, costs, JOB.but(config=config, accumulation=3), stage)[0]
+
+    # Whole gradients are reduced once, as the fp32 sums that they are.
+    assert counts["reduced"] == PARAMETERS * (3 * width if stage >= 2 else 4)
+    # Stage 0 gathers those sums in place of weights. Stage 3 keeps the root until the update.
+    blocks = PARAMETERS - 2 * ROOT_LAYER
+    gathered = 2 * ROOT_LAYER + 3 * 2 * blocks if stage == 3 else PARAMETERS
+    assert counts["gathered"] == gathered * (width if stage else 4)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -194,3 +202,16 @@ def test_the_phases_have_profiler_labels_and_a_breakdown(ranks):
     assert min(seconds) > 0
     assert sum(seconds) <= metrics["perf/step_seconds"]
     assert re.findall(r"(\w+) [\d.]+ ms", printed) == ["step", *phases]
+
+
+@pytest.mark.parametrize(
+    ("every", "steps"), [(None, "1234"), (2, "24"), (0, ""), (float("inf"), "")]
+)
+def test_the_breakdown_is_printed_as_often_as_asked(ranks, every, steps):
+    def run():
+        job = JOB.but(config={"wall_clock_breakdown": True, "steps_per_print": every})
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            job.advance(job.start(0), steps=4)
+        return printed.getvalue()
+
+    assert re.findall(r"step (\d):", ranks(1, run)[0]) == list(steps)

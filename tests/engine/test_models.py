@@ -454,7 +454,8 @@ def test_a_convolution_in_channels_last(ranks):
 
 
 @pytest.mark.parametrize("what", ["model", "blocks"])
-def test_torch_compile(ranks, what):
+@pytest.mark.parametrize("stages", [(2, 3), pytest.param((0, 1), marks=pytest.mark.thorough)])
+def test_torch_compile(ranks, what, stages):
     def train(stage):
         torch.compiler.reset()
         model = job.build()
@@ -464,7 +465,7 @@ def test_torch_compile(ranks, what):
 
     job = Job(Stack)
     expected = job.reference(2)
-    for found in ranks(2, lambda: [train(stage) for stage in (2, 3)])[0]:
+    for found in ranks(2, lambda: [train(stage) for stage in stages])[0]:
         torch.testing.assert_close(found, expected, atol=2e-6, rtol=0)
 
 
