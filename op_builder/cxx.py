@@ -20,6 +20,9 @@ from mylib.processes import usable_cores
 
 MACHINE = os.uname().machine.replace("arm64", "aarch64")
 
+# Read on import, before any build's thread starts: until Python 3.12, a thread that asks sysconfig
+# during its first use sees half of its settings. Importing ninja asks too.
+_PYTHON_PATHS = sysconfig.get_paths()
 _WITHOUT_COMPILER = "set MYLIB_CACHE to a folder made by `mylib build --output`"
 # Machines share a cache, so nothing may be tuned to the one that built it. A library linked with
 # either of the others makes the whole process flush subnormals.
@@ -108,8 +111,8 @@ def _make(op: CpuOp, compiler: Compiler, folder: Path) -> Path:
         (folder / "csrc" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "csrc" / path).write_text(text, encoding="utf-8")
     (folder / "pybind11").symlink_to(pybind11.get_include())
-    (folder / "python").symlink_to(sysconfig.get_path("include"))
-    (folder / "platform").symlink_to(sysconfig.get_path("platinclude"))
+    (folder / "python").symlink_to(_PYTHON_PATHS["include"])
+    (folder / "platform").symlink_to(_PYTHON_PATHS["platinclude"])
     (folder / "build.ninja").write_bytes(os.fsencode(ninja_file(op, compiler)))
     run_tool([_find_ninja(), "-j", str(usable_cores())], folder)
     if not (folder / f"{op.name}.so").is_file():

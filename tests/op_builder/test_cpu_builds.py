@@ -136,9 +136,23 @@ def test_a_compiler_that_writes_nothing_is_a_failure(monkeypatch, only_async_io)
     assert "wrote no file" in state.reason
 
 
+def test_builds_side_by_side_survive_a_slow_first_use_of_sysconfig(monkeypatch):
+    monkeypatch.setenv("CXX", "true")  # Getting as far as the compiler is enough.
+    build = (
+        "import sys, time\n"
+        "def delay(event, details):\n"
+        "    if event == 'import' and details[0].startswith('_sysconfigdata'): time.sleep(1)\n"
+        "sys.addaudithook(delay)\n"
+        "from mylib import op_builder\n"
+        "print(*(state.name for state in op_builder.build_all() if 'wrote no' in state.reason))"
+    )
+    assert run_python(build).split() == list(catalog.CPU_OPS)
+
+
 def test_a_prebuilt_folder_works_elsewhere_read_only_with_no_compiler(tmp_path, root):
     command = [sys.executable, "-m", "mylib", "build", "--profile", "cpu", "--output"]
-    done = subprocess.run([*command, tmp_path / "out"], capture_output=True, text=True, check=True)
+    done = subprocess.run([*command, tmp_path / "out"], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
     assert "cpu_kernels: prebuilt" in done.stdout
     shutil.rmtree(root)
     moved = (tmp_path / "out").rename(tmp_path / "image")
