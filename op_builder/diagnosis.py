@@ -31,6 +31,9 @@ _CURES = {
     r"invalid target ID|unsupported (HIP )?gpu architecture|invalid value for --gpu-arch": (
         "remove that arch from the arch list, or use a compiler that knows it"
     ),
+    r"(?s)rtc\.py'? hiprtc .* --offload-arch=.*SIGSEGV": (
+        "hipRTC crashes on an arch that it doesn't know, so check the arch list or use a newer ROCm"
+    ),
     r"ROCm device library|hip_runtime\.h": "set ROCM_PATH to a whole ROCm installation",
 }
 _LAST_RESORT = (

@@ -105,6 +105,7 @@ def test_hiprtc_names_an_arch_that_it_does_not_know(monkeypatch):
     (state,) = op_builder.build_all(GpuTarget("rocm", ("gfx999",), "6.3"))
     assert state.status == "failed"
     assert "gfx999" in state.reason
+    assert "arch list" in state.reason.partition("Likely cure:")[2]
 
 
 def test_the_command_prebuilds_a_profile_with_no_gpu_and_no_nvcc(tmp_path, monkeypatch):
