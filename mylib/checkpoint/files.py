@@ -15,7 +15,7 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from mylib.checkpoint.manifest import DTYPES, Damaged, Unreadable
+from mylib.checkpoint.manifest import DTYPES, Damaged, Extent, Unreadable, checksum
 
 PAGE = 4096
 
@@ -56,13 +56,13 @@ def on_a_page(data: bytes) -> memoryview:
     return memoryview(pages)
 
 
-def write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Makes a new file, which is on the disk when this returns."""
-    finish(start(path, chunks))
+def write(path: Path, chunks: Iterable[bytes | memoryview], *, sync: bool = True) -> None:
+    """Makes a new file. With `sync`, it is on the disk when this returns."""
+    (finish if sync else close)(start(path, chunks))
 
 
 def start(path: Path, chunks: Iterable[bytes | memoryview], *, direct: bool = False) -> FileIO:
-    """Makes a new file and hands it to the system. Give the result to `finish`, or close it.
+    """Makes a new file and hands it to the system. Give the result to `finish` or `close`.
 
     `direct` bypasses the page cache for as long as the chunks are whole, aligned pages and the file
     system allows it. That costs no CPU, and doesn't push the training data out of memory.
@@ -86,6 +86,11 @@ def finish(file: FileIO) -> None:
     """Waits until the file is on the disk. Closing is where a cloud mount uploads, and may fail."""
     with _naming(Path(file.name)), file:
         sync(file.fileno())
+
+
+def close(file: FileIO) -> None:
+    with _naming(Path(file.name)):
+        file.close()
 
 
 def sync(descriptor: int) -> None:
@@ -128,7 +133,17 @@ class Source:
         self._folder = folder
         self._open: dict[str, int] = {}
 
-    def read_into(self, memory: memoryview, name: str, offset: int) -> None:
+    def read(self, extent: Extent, memory: memoryview) -> None:
+        self._read_into(memory, extent.file, extent.offset)
+        if checksum(memory) != extent.checksum:
+            raise Damaged(f"doesn't match its checksum in the bytes from {extent.offset:,} on")
+
+    def check(self, extents: list[Extent]) -> None:
+        scratch = memoryview(bytearray(max((extent.nbytes for extent in extents), default=0)))
+        for extent in extents:
+            self.read(extent, scratch[: extent.nbytes])
+
+    def _read_into(self, memory: memoryview, name: str, offset: int) -> None:
         with _as_damage():
             if name not in self._open:
                 self.close()

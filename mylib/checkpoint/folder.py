@@ -4,6 +4,7 @@ A save is never changed, and it counts from the moment its manifest is whole. Wh
 written or deleted it holds a marker, which is how an interrupted save differs from a damaged one.
 """
 
+import logging
 import os
 import re
 import warnings
@@ -16,15 +17,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Literal
 
-from mylib.checkpoint import files
-from mylib.checkpoint.manifest import (
-    MAX_MANIFEST_BYTES,
-    Damaged,
-    Extent,
-    Manifest,
-    Unreadable,
-    checksum,
-)
+from mylib.checkpoint import files, flushing
+from mylib.checkpoint.manifest import MAX_MANIFEST_BYTES, Damaged, Extent, Manifest, Unreadable
 from mylib.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -33,6 +27,8 @@ _LATEST = "latest"
 _SAVE = re.compile(r"save-([0-9]{6,18})")
 _STEP_TAG = re.compile(r"global_step[0-9]+")
 _FILES_AT_ONCE = 4  # One reader leaves a disk, and more so a cloud mount, mostly idle.
+
+_log = logging.getLogger("mylib")
 
 Folder = str | os.PathLike[str]
 
@@ -53,7 +49,9 @@ class Save:
 
     @property
     def status(self) -> Literal["complete", "interrupted", "damaged"]:
-        """From the manifest alone. `verify` reads the rest."""
+        """From the manifest alone, unless a machine went down over it. `verify` reads the rest."""
+        if self._was_torn:
+            return "interrupted"
         if isinstance(self._parsed, Manifest):
             return "complete"
         if isinstance(self._parsed, Unreadable):
@@ -66,6 +64,10 @@ class Save:
             if isinstance(self._parsed, Damaged):
                 raise self._parsed
             return self._parsed
+
+    @cached_property
+    def _was_torn(self) -> bool:
+        return flushing.was_torn(self.path, self._parsed)
 
     @cached_property
     def _parsed(self) -> Manifest | Damaged:
@@ -96,6 +98,10 @@ def newest(folder: Folder, tag: str | int | None = None) -> Save | None:
     top = as_path(folder)
     found = saves(top) if tag is None else _newest_first(_saves_in(tag_folder(top, tag)))
     for save in found:
+        if save._was_torn:
+            _log.warning(
+                "%s is passed over: its machine went down before it was on the disk.", save.path
+            )
         if save.status == "interrupted":
             continue
         chosen = tag is not None or top in (save.path, save.path.parent)
@@ -141,21 +147,12 @@ def check_share(save: Save, rank: int, ranks: int) -> None:
     share = extents[len(extents) * rank // ranks : len(extents) * (rank + 1) // ranks]
     by_file = [list(run) for _, run in groupby(share, key=lambda extent: extent.file)]
     with ThreadPoolExecutor(_FILES_AT_ONCE, "mylib-check") as threads:
-        list(threads.map(partial(_check_extents, save), by_file))
+        list(threads.map(partial(_check_file, save), by_file))
 
 
-def _check_extents(save: Save, extents: list[Extent]) -> None:
-    scratch = memoryview(bytearray(max(extent.nbytes for extent in extents)))
-    with closing(files.Source(save.path)) as source:
-        for extent in extents:
-            read_checked(save, source, extent, scratch[: extent.nbytes])
-
-
-def read_checked(save: Save, source: files.Source, extent: Extent, memory: memoryview) -> None:
-    with blaming(save, extent.file):
-        source.read_into(memory, extent.file, extent.offset)
-        if checksum(memory) != extent.checksum:
-            raise Damaged(f"doesn't match its checksum in the bytes from {extent.offset:,} on")
+def _check_file(save: Save, extents: list[Extent]) -> None:
+    with blaming(save, extents[0].file), closing(files.Source(save.path)) as source:
+        source.check(extents)
 
 
 @contextmanager
@@ -218,16 +215,23 @@ def begin(top: Path, tag: str) -> Save:
     for save in existing:
         # Under any other tag, another run may be writing at this moment.
         ours = save.tag == tag or _STEP_TAG.fullmatch(save.tag)
-        if ours and _is_marked(save) and save.status == "interrupted":
+        if ours and (_is_marked(save) or save._was_torn) and save.status == "interrupted":
             discard(save)
     save = Save(home / f"save-{_number(existing[0]) + 1 if existing else 1:06d}")
     if tag == _LATEST and home.is_file():
         home.unlink()
     save.path.mkdir(parents=True)
-    files.write(save.path / _MARKER, ())
-    for folder in (save.path, home, top):
-        files.sync_folder(folder)
     return save
+
+
+def mark_begun(save: Save, sync: bool) -> None:
+    """Without `sync`, here and in `commit` and `tidy`, a flush must follow."""
+    files.write(save.path / _MARKER, (), sync=sync)
+    if sync:
+        for folder in (save.path, *islice(save.path.parents, 2)):
+            files.sync_folder(folder)
+    else:
+        flushing.leave_note(save.path)
 
 
 def replaces_latest(save: Save) -> bool:
@@ -243,15 +247,17 @@ def is_begun(save: Save) -> bool:
     return (save.path / _MARKER).exists()
 
 
-def commit(save: Save, manifest: Manifest) -> None:
-    """All of the save's other files must be on the disk."""
-    files.sync_folder(save.path)
-    files.write(save.path / MANIFEST, [manifest.encode()])
-    files.sync_folder(save.path)
+def commit(save: Save, manifest: Manifest, sync: bool) -> None:
+    """All of the save's other files must be written and, with `sync`, on the disk."""
+    if sync:
+        files.sync_folder(save.path)
+    files.write(save.path / MANIFEST, [manifest.encode()], sync=sync)
+    if sync:
+        files.sync_folder(save.path)
 
 
-def tidy(save: Save, keep: int | None, latest: bool) -> None:
-    """Follows a commit. It may be cut short at any point, as the next one does the same work."""
+def tidy(save: Save, latest: bool, sync: bool) -> None:
+    """Follows a commit, and may be cut short at any point."""
     top = save.path.parents[1]
     with suppress(OSError):
         (save.path / _MARKER).unlink()
@@ -259,10 +265,30 @@ def tidy(save: Save, keep: int | None, latest: bool) -> None:
         # Only for scripts that look for DeepSpeed's file to see whether they can resume.
         with suppress(OSError):
             (top / _LATEST).unlink(missing_ok=True)
-            files.write(top / _LATEST, [save.tag.encode()])
-    older = [other for other in _saves_under(top) if _number(other) < _number(save)]
-    for other in _superseded([save, *older], keep):
-        discard(other)
+            files.write(top / _LATEST, [save.tag.encode()], sync=sync)
+
+
+def may_supersede(new: Save, keep: int | None) -> bool:
+    """Whether `superseded` may find something once this save is complete. It reads no file."""
+    others = [save.tag for save in _saves_under(new.path.parents[1]) if save != new]
+    by_step = sum(bool(_STEP_TAG.fullmatch(tag)) for tag in (new.tag, *others))
+    return new.tag in others or (keep is not None and by_step > keep)
+
+
+def superseded(new: Save, keep: int | None) -> list[Save]:
+    """The earlier saves that a complete one replaces, and those beyond `keep`.
+
+    `keep` spares tags that the user named, and the save that a load would choose.
+    """
+    older = [save for save in _saves_under(new.path.parents[1]) if _number(save) < _number(new)]
+    replaced = [save for save in older if save.tag == new.tag]
+    if keep is None:
+        return replaced
+    others = [save for save in older if save.tag != new.tag]
+    complete = [save for save in (new, *others) if save.status == "complete"]
+    chosen = next((save for save in complete if manifest_of(save).summary.latest), None)
+    by_step = [save for save in complete if _STEP_TAG.fullmatch(save.tag)]
+    return replaced + [save for save in by_step[keep:] if save is not chosen]
 
 
 def discard(save: Save) -> None:
@@ -279,22 +305,6 @@ def discard(save: Save) -> None:
         warnings.warn(f"{save.path} couldn't be deleted: {error}", stacklevel=2)
     with suppress(OSError):
         save.path.parent.rmdir()
-
-
-def _superseded(history: list[Save], keep: int | None) -> Iterator[Save]:
-    """Of saves listed newest first: those that the first replaces, and those beyond `keep`.
-
-    `keep` spares tags that the user named, and the save that a load would choose.
-    """
-    new = history[0]
-    yield from (save for save in history[1:] if save.tag == new.tag)
-    if keep is None:
-        return
-    others = [save for save in history[1:] if save.tag != new.tag]
-    complete = [save for save in (new, *others) if save.status == "complete"]
-    chosen = next((save for save in complete if manifest_of(save).summary.latest), None)
-    by_step = [save for save in complete if _STEP_TAG.fullmatch(save.tag)]
-    yield from (save for save in by_step[keep:] if save is not chosen)
 
 
 def _saves_under(top: Path) -> list[Save]:

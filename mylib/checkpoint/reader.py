@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mylib.checkpoint import files, values
-from mylib.checkpoint.folder import MANIFEST, Save, blaming, check_sizes, manifest_of, read_checked
+from mylib.checkpoint.folder import MANIFEST, Save, blaming, check_sizes, manifest_of
 from mylib.checkpoint.manifest import VALUE, Damaged, Extent, Piece, StoredTensor
 from mylib.checkpoint.writer import memory_of
 
@@ -80,4 +80,5 @@ class Reader:
 
     def _read(self, piece: Piece, into: Tensor) -> None:
         extent = Extent(piece.file, piece.offset, into.nbytes, piece.checksum)
-        read_checked(self.save, self._source, extent, memory_of(into))
+        with blaming(self.save, piece.file):
+            self._source.read(extent, memory_of(into))

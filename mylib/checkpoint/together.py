@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from mylib import events
-from mylib.checkpoint import folder
+from mylib.checkpoint import flushing, folder
 from mylib.checkpoint.folder import Folder, Save
 from mylib.checkpoint.manifest import Contents, Damaged, Manifest, Summary, merge
 from mylib.checkpoint.reader import Reader
@@ -37,6 +38,14 @@ class Peers(Protocol):
     def size(self) -> int: ...
 
     def exchange(self, label: str, payload: bytes = b"") -> list[bytes]: ...
+
+
+class Until(Enum):
+    """How long a save holds up training."""
+
+    COPIED = auto()  # Threads write and commit it.
+    WRITTEN = auto()  # It is committed. A flush follows, where that puts no other save at risk.
+    ON_DISK = auto()
 
 
 class _PartMissing(CheckpointError, PeerError):
@@ -135,7 +144,7 @@ def open_verified(
 class Saving:
     """A save from its start to its commit. `write`, then `settle`, on every rank.
 
-    With `background`, nothing more is needed for the commit than that the processes live on. The
+    In the background, nothing more is needed for the commit than that the processes live on. The
     threads can't use collectives, which belong to training, so ranks report through the folder.
     """
 
@@ -146,16 +155,17 @@ class Saving:
         tag: str | int,
         *,
         keep: int | None = None,
-        background: bool = False,
+        until: Until = Until.ON_DISK,
         on_commit: Callable[[Save], None] = lambda save: None,
     ) -> None:
         self._peers, self._keep, self._on_commit = peers, keep, on_commit
-        self._background = background
+        self._background = until is Until.COPIED
         self._written: Future[None] = Future()
         self._committed: Future[None] = Future()
         self._hopeless = threading.Event()
         self._thread: threading.Thread | None = None
         self._counts = False
+        self.flush: flushing.Flush | None = None  # Rank 0's, if one follows the commit.
 
         _await_background_saves()
         homes = share(
@@ -163,12 +173,19 @@ class Saving:
         )
         _require_same("folder and tag", homes)
         home = Path(homes[0])
-        paths = share(
-            peers,
-            "the start of a save",
-            lambda: str(folder.begin(home.parent, home.name).path) if peers.rank == 0 else None,
-        )
-        self.save = Save(Path(paths[0]))
+
+        def begin() -> tuple[str, bool] | None:
+            if peers.rank > 0:
+                return None
+            save = folder.begin(home.parent, home.name)
+            # If others went before this one was on the disk, a power cut could take them all.
+            stands_alone = until is Until.WRITTEN and not folder.may_supersede(save, keep)
+            cached = stands_alone and flushing.can_follow(save.path)
+            folder.mark_begun(save, sync=not cached)
+            return str(save.path), cached
+
+        path, self._cached = share(peers, "the start of a save", begin)[0]
+        self.save = Save(Path(path))
 
     @property
     def failed(self) -> bool:
@@ -182,8 +199,10 @@ class Saving:
         file_bytes: int,
         memory_bytes: int = 0,
     ) -> None:
-        """Once this returns, training may change all that `fill` gave to the writer."""
-        self._writer = Writer(self.save.path, self._peers.rank, file_bytes, memory_bytes)
+        """In the background, training may then change all that `fill` gave to the writer."""
+        self._writer = Writer(
+            self.save.path, self._peers.rank, file_bytes, memory_bytes, self._cached
+        )
 
         def stage() -> str:
             # A cached mount may not show rank 0's folder yet. One that isn't shared fails later.
@@ -286,12 +305,17 @@ class Saving:
     def _commit(self) -> None:
         try:
             manifest = self._manifest()
-            folder.commit(self.save, manifest)
+            folder.commit(self.save, manifest, sync=not self._cached)
         except BaseException:
             self._give_up()
             raise
         self._counts = True
-        folder.tidy(self.save, self._keep, manifest.summary.latest)
+        folder.tidy(self.save, manifest.summary.latest, sync=not self._cached)
+        if self._cached:
+            self.flush = flushing.Flush(self.save.path)
+        else:
+            for old in folder.superseded(self.save, self._keep):
+                folder.discard(old)
         self._on_commit(self.save)
 
     def _manifest(self) -> Manifest:

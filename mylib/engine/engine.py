@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -173,11 +173,12 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool = True,
+        wait: bool | Literal["disk"] = True,
     ) -> Path:
         """Every rank calls it. It loads on any number of ranks, stage and placement.
 
-        It returns once the save is on the disk or, with `wait=False`, once the state is copied.
+        It returns once the save is complete, and no kill can lose it. With `wait="disk"` no power
+        cut can either. With `wait=False` it returns once the state is copied.
         """
         self._check_whole()
         return self.saver.save(

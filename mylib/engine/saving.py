@@ -7,14 +7,16 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
 
 from mylib import events
 from mylib.checkpoint import folder, together
 from mylib.checkpoint.exporting import write_state_dict
+from mylib.checkpoint.flushing import Flush
 from mylib.checkpoint.folder import Folder, Save
+from mylib.checkpoint.together import Until
 from mylib.config.memory import Machine
 from mylib.engine import snapshot
 from mylib.engine.preemption import watch
@@ -35,6 +37,7 @@ class Saver:
         self._engine = engine
         self._config = engine.config.checkpoint
         self._unsettled: together.Saving | None = None
+        self._flushes: list[Flush] = []  # On rank 0.
         self._saved_at = self._stepped_at = time.monotonic()
 
     def start(self) -> None:
@@ -57,7 +60,7 @@ class Saver:
         """What this rank wants at the end of the step that is about to be taken."""
         config = self._config
         # The next save starts by settling the last one, which tells every rank of its failure.
-        failed = self._unsettled is not None and self._unsettled.failed
+        failed = any(each is not None and each.failed for each in (self._unsettled, *self._flushes))
         if config.dir is None:
             return Request.SAVE if failed else Request.NONE
         now = time.monotonic()
@@ -74,16 +77,20 @@ class Saver:
         stops = Request.STOP in requests
         if stops and (save is not None or self._config.dir is not None):
             # An earlier failure, which was logged, must not cost the run its last save.
-            with watch.holding_back(), suppress(CheckpointError):
-                self.settle()
+            for earlier in (self.settle, self._check_flushes):
+                with watch.holding_back(), suppress(CheckpointError):
+                    earlier()
         if save is not None:
             with watch.holding_back():
                 save()
+                self._check_flushes(wait=stops)
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
-            self._save(self._config.dir, background=self._config.background and not stops)
+            in_background = self._config.background and not stops
+            self._save(self._config.dir, until=Until.COPIED if in_background else Until.ON_DISK)
         else:
             self.settle()
+            self._check_flushes()
             if not stops and self._engine.group.rank == 0:
                 _log.warning("Nothing was saved, as the config has no checkpoint.dir.")
         events.has_stopped |= stops
@@ -98,9 +105,9 @@ class Saver:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool = True,
+        wait: bool | Literal["disk"] = True,
     ) -> Path:
-        top = self._folder(save_dir, "save_checkpoint")
+        top, until = self._folder(save_dir, "save_checkpoint"), self._until(wait)
         if self._engine.state.gradients.used.any():
             warnings.warn(
                 "A checkpoint holds no gradients, so a run resumed from this one misses the "
@@ -108,7 +115,7 @@ class Saver:
                 stacklevel=3,
             )
         return self._save(
-            top, tag, client_state, save_latest, exclude_frozen_parameters, background=not wait
+            top, tag, client_state, save_latest, exclude_frozen_parameters, until=until
         )
 
     def load(
@@ -177,6 +184,7 @@ class Saver:
         try:
             if saving is not None:
                 saving.settle_alone()
+            self._end_flushes(wait=True)
         finally:
             watch.remove(self)
 
@@ -188,7 +196,7 @@ class Saver:
         latest: bool = True,
         exclude_frozen: bool = False,
         *,
-        background: bool = False,
+        until: Until,
     ) -> Path:
         engine, step = self._engine, self._engine.global_steps
         is_ours = self._config.dir is not None and _same_folder(top, self._config.dir)
@@ -199,23 +207,48 @@ class Saver:
         with watch.holding_back():
             self.settle()
             taken = snapshot.take(engine, client_state, latest, exclude_frozen)
+            self._check_flushes()
             saving = together.Saving(
                 engine.group,
                 top,
                 folder.step_tag(step) if tag is None else tag,
                 keep=self._config.keep if is_ours or self._config.dir is None else None,
-                background=background,
+                until=until,
                 on_commit=announce,
             )
-            memory = self._spare_memory() if background else 0
+            memory = self._spare_memory() if until is Until.COPIED else 0
             saving.write(taken.fill, taken.summary, taken.file_bytes, memory)
-            if background:
+            if until is Until.COPIED:
                 self._unsettled = saving
             else:
                 saving.settle()
+            if saving.flush is not None:
+                self._flushes.append(saving.flush)
+                events.loose_ends.add(saving.flush.wait)
         if is_ours and latest:
             self._saved_at = time.monotonic()
         return saving.save.path
+
+    def _check_flushes(self, wait: bool = False) -> None:
+        together.share(self._engine.group, "the flush of a save", lambda: self._end_flushes(wait))
+
+    def _end_flushes(self, wait: bool) -> None:
+        for flush in [each for each in self._flushes if wait or each.ended]:
+            self._flushes.remove(flush)
+            events.loose_ends.discard(flush.wait)
+            flush.wait()
+
+    def _until(self, wait: bool | str) -> Until:
+        if isinstance(wait, str) and wait != "disk":
+            raise CheckpointError(f"wait must be True, False or 'disk', not {wait!r}.")
+        if not wait:
+            return Until.COPIED
+        return Until.ON_DISK if wait == "disk" or self._is_short_of_memory else Until.WRITTEN
+
+    @property
+    def _is_short_of_memory(self) -> bool:
+        zero = self._engine.config.zero_optimization
+        return "nvme" in (zero.offload_optimizer.device, zero.offload_param.device)
 
     def _folder(self, given: Folder | None, call: str) -> Folder:
         if (chosen := self._config.dir if given is None else given) is None:
@@ -224,8 +257,7 @@ class Saver:
 
     def _spare_memory(self) -> int:
         """How far a background save may run ahead of the disk. Beyond that, training waits."""
-        zero = self._engine.config.zero_optimization
-        if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
+        if self._is_short_of_memory:
             return 0
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self._engine.group.size)
         # psutil sees the machine's free memory, but not a container's limit.

@@ -104,9 +104,8 @@ class Snapshot:
         }
         for piece in state.access.pieces(state.access.keys):
             if piece.name in places:
-                writer.add_run(
-                    stored_key(piece.key), *places[piece.name], piece.start, piece.tensor
-                )
+                key, (name, shape) = stored_key(piece.key), places[piece.name]
+                writer.add_run(key, name, shape, piece.start, piece.tensor, piece.in_place)
         if state.group.rank == 0:
             for name, *_ in self.names.whole:
                 if name not in excluded:

@@ -98,6 +98,8 @@ class Saving(Stock):
             output_dir,
             client_state={"scheduler": self.lr_scheduler.state_dict()},
             exclude_frozen_parameters=has_adapter(self.model),
+            # Trainer is about to delete earlier saves.
+            wait="disk" if self.args.save_total_limit else True,
         )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

@@ -26,6 +26,7 @@ class Piece:
     key: str
     start: int
     tensor: Tensor
+    in_place: bool  # A view of the state itself, and not of a buffer that will be used again.
 
 
 class Access:
@@ -65,10 +66,10 @@ class Access:
                 )
             for key in filter(tile.tensors.__contains__, keys):
                 run = tile.tensors[key][low - tile.start :]
+                in_place = tile.shard.arrays[key] not in tile.streamed
                 for segment in layout.segments(low, high):
-                    yield Piece(
-                        state.specs[segment.parameter].name, key, segment.start, segment.of(run)
-                    )
+                    name = state.specs[segment.parameter].name
+                    yield Piece(name, key, segment.start, segment.of(run), in_place)
             if COMPUTE in written and tile.tensors[COMPUTE] is not tile.tensors[MASTER]:
                 tile.tensors[COMPUTE].copy_(tile.tensors[MASTER])
 

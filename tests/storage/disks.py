@@ -1,8 +1,10 @@
-"""Disks that are slow or full."""
+"""Disks that are slow, full or of another kind."""
 
 import errno
 from contextlib import contextmanager
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from mylib.checkpoint import files
@@ -36,3 +38,9 @@ def stalled_until(event):
         assert event.wait(100)
 
     return stall
+
+
+def mount_as(patch, kind):
+    """Whatever really holds the tests' files."""
+    mounts = [SimpleNamespace(mountpoint="/", fstype=kind)]
+    patch.setattr(psutil, "disk_partitions", lambda all: mounts)

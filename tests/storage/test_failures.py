@@ -17,7 +17,9 @@ import torch
 
 from mylib import CheckpointError, checkpoint
 from mylib.checkpoint import writer
+from mylib.checkpoint.together import Until
 from tests.cases import first_are_quick
+from tests.storage.disks import mount_as
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -70,10 +72,11 @@ def open_files_in(top):
     return [file.path for file in psutil.Process().open_files() if str(top) in file.path]
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("until", Until)
+@pytest.mark.parametrize("tag", [None, "same"])
 @pytest.mark.parametrize("unsynced_bytes", [1, 20_000, 1 << 30])
 def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_pruning(
-    tmp_path, monkeypatch, background, unsynced_bytes
+    tmp_path, monkeypatch, until, tag, unsynced_bytes
 ):
     def recording(name, path_of):
         real = getattr(os, name)
@@ -85,12 +88,12 @@ def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_prun
 
         monkeypatch.setattr(os, name, call)
 
-    old, calls = save(tmp_path, 1).path, []
+    old, calls = save(tmp_path, 1, tag=tag).path, []
     monkeypatch.setattr(writer, "_UNSYNCED_BYTES", unsynced_bytes)
     recording("open", str)
     recording("unlink", str)
     recording("fsync", lambda descriptor: Path(f"/proc/self/fd/{descriptor}").readlink())
-    new = save(tmp_path, 2, ranks=2, keep=1, background=background).path
+    new = save(tmp_path, 2, ranks=2, tag=tag, keep=None if tag else 1, until=until).path
 
     begun = calls.index(("open", new / "manifest.json"))
     pruned = calls.index(("unlink", old / "manifest.json"))
@@ -102,15 +105,15 @@ def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_prun
 
 @pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
 @pytest.mark.parametrize("tag", first_are_quick(1, ["same", None]))
-@pytest.mark.parametrize("background", first_are_quick(1, [False, True]))
+@pytest.mark.parametrize("until", first_are_quick(1, [Until.ON_DISK, Until.COPIED]))
 @pytest.mark.parametrize("kind", ["once", "full", "killed"])
-def test_a_failure_at_every_write(tmp_path, kind, background, tag):
+def test_a_failure_at_every_write(tmp_path, kind, until, tag):
     save(tmp_path / "before", 1, tag=tag)
     top, seen = tmp_path / "run", set()
     for at in itertools.count():
         shutil.copytree(tmp_path / "before", top)
         with failing(kind, at) as failed:
-            outcomes = try_save(top, 2, ranks=2, tag=tag, keep=1, background=background)
+            outcomes = try_save(top, 2, ranks=2, tag=tag, keep=1, until=until)
         errors = [outcome.exception() for outcome in outcomes]
         assert open_files_in(top) == []
         step = loaded_step(top)
@@ -135,6 +138,30 @@ def test_a_failure_at_every_write(tmp_path, kind, background, tag):
     assert seen == {1, 2}
 
 
+@pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
+@pytest.mark.parametrize("kind", first_are_quick(1, ["killed", "once", "full"]))
+def test_a_failure_at_every_write_of_a_save_that_a_flush_follows(tmp_path, monkeypatch, kind):
+    mount_as(monkeypatch, "ext4")
+    save(tmp_path / "before", 1)
+    top, seen = tmp_path / "run", set()
+    for at in itertools.count():
+        shutil.copytree(tmp_path / "before", top)
+        with failing(kind, at) as failed:
+            outcomes = try_save(top, 2, ranks=2, until=Until.WRITTEN)
+        errors = [outcome.exception() for outcome in outcomes if outcome.exception()]
+        assert all(isinstance(error, CheckpointError) for error in errors)
+        assert open_files_in(top) == []
+        step = loaded_step(top)
+        seen.add((step, len(errors)))
+        assert loaded_step(top, "global_step1") == 1
+        shutil.rmtree(top)
+        if not failed:
+            break
+    # The flush is rank 0's, and fails after the commit.
+    assert seen - {(2, 2)} == {(1, 2), (2, 1), (2, 0)}
+    assert (2, 2) not in seen or kind == "killed"
+
+
 def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_path, monkeypatch):
     real = os.open
 
@@ -145,7 +172,7 @@ def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_pa
 
     save(tmp_path, 1)
     monkeypatch.setattr(os, "open", refuse_rank_1)
-    started = on_threads(2, lambda peers: start_save(peers, tmp_path, 2, background=True))
+    started = on_threads(2, lambda peers: start_save(peers, tmp_path, 2, until=Until.COPIED))
     for outcome, message in zip(started, ["Rank 1 didn't finish", "Input/output"], strict=True):
         with pytest.raises(CheckpointError, match=message):
             outcome.result().settle_alone()
@@ -185,6 +212,7 @@ def cloud_mount(monkeypatch):
         monkeypatch.setattr(os, name, refuse)
     for name in ("ftruncate", "posix_fallocate", "fsync", "lockf", "chmod"):
         monkeypatch.setattr(os, name, refuse)
+    mount_as(monkeypatch, "fuse")
     monkeypatch.setattr(fcntl, "flock", refuse)
     monkeypatch.setattr(fcntl, "lockf", refuse)
     monkeypatch.setattr(fcntl, "fcntl", no_direct_io)
@@ -195,12 +223,10 @@ def cloud_mount(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_cloud_mount_saves_prunes_loads_and_exports(
-    tmp_path, cloud_mount, monkeypatch, background
-):
+@pytest.mark.parametrize("until", Until)
+def test_a_cloud_mount_saves_prunes_loads_and_exports(tmp_path, cloud_mount, monkeypatch, until):
     for step, tag in [(1, None), (2, "best"), (3, "best"), (4, None)]:
-        save(tmp_path / "run", step, ranks=2, tag=tag, keep=1, background=background)
+        save(tmp_path / "run", step, ranks=2, tag=tag, keep=1, until=until)
         assert loaded_step(tmp_path / "run") == step
         path = checkpoint.export(tmp_path / "run", tmp_path / "export")
     monkeypatch.undo()

@@ -11,6 +11,7 @@ import torch
 
 from mylib import CheckpointError, checkpoint
 from mylib.checkpoint.reader import Reader
+from mylib.checkpoint.together import Until
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -22,10 +23,10 @@ from tests.storage.samples import (
 )
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("until", Until)
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_any_run_reads_back_however_the_ranks_cut_it(tmp_path, size, background):
-    made = save(tmp_path, 5, size, background=background)
+def test_any_run_reads_back_however_the_ranks_cut_it(tmp_path, size, until):
+    made = save(tmp_path, 5, size, until=until)
     assert loaded_step(tmp_path) == 5
     expected, rng = state_at(5)["weight", "big"].flatten(), random.Random(size)
     with closing(Reader(made)) as reader:
@@ -151,7 +152,7 @@ def test_a_folder_that_is_a_file_fails_on_every_rank(tmp_path):
 
 
 def test_a_background_save_commits_with_no_further_call(tmp_path):
-    for outcome in on_threads(2, lambda peers: start_save(peers, tmp_path, 1, background=True)):
+    for outcome in on_threads(2, lambda peers: start_save(peers, tmp_path, 1, until=Until.COPIED)):
         outcome.result().settle_alone()
     assert loaded_step(tmp_path) == 1
 

@@ -1,5 +1,6 @@
 """The config's `checkpoint` block, requests, SIGTERM and SIGKILL."""
 
+import itertools
 import multiprocessing
 import os
 import random
@@ -248,8 +249,10 @@ def kill_at_random_moments(ranks, folder, rounds):
             subprocess.Popen(["sh", "-c", f"sleep {delay:.4f}; kill -9 {os.getpid()}"])
         while True:
             job.advance(engine, 1, first=engine.global_steps)
-            if tag:
+            if tag == "same":
                 engine.save_checkpoint(tag=tag)
+            elif tag == "new":  # It replaces no other, so its flush comes after its commit.
+                engine.save_checkpoint(tag=f"new-{engine.global_steps}")
 
     def check(step):
         straight = uninterrupted(folder)
@@ -261,8 +264,8 @@ def kill_at_random_moments(ranks, folder, rounds):
         assert (engine.global_steps, engine.get_lr()) == (step, straight.get_lr())
 
     ranks(2, lambda: JOB.start(2).save_checkpoint(folder / "run"))
-    for _ in range(rounds):
-        plan = rng.randrange(2), rng.uniform(0, 0.3), rng.random() < 0.5, rng.choice([None, "same"])
+    for tag in itertools.islice(itertools.cycle([None, "same", "new"]), rounds):
+        plan = rng.randrange(2), rng.uniform(0, 0.3), rng.random() < 0.5, tag
         with pytest.raises(RankFailure, match=r"the process died|PeerError"):
             ranks(2, train, *plan, fresh=True)
         interrupted += any(
