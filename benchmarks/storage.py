@@ -153,29 +153,40 @@ def checkpoint_worker(folder, parameters, name, stage):
     engine = start(library, build_model(parameters), config_for(stage=stage))
     take_step(engine)
 
-    def together(work, *args):
+    def together(work, *args, **options):
         dist.barrier()
-        return timed(lambda: (work(*args), dist.barrier()))
+        return timed(lambda: (work(*args, **options), dist.barrier()))
+
+    def save(saves, **options):
+        """DeepSpeed has one way to save, which leaves the disk to the system."""
+        return together(engine.save_checkpoint, saves, **(options if name == "mylib" else {}))
+
+    def clear(saves):
+        if name == "mylib":
+            engine.saver.settle()
+        if dist.get_rank() == 0:
+            os.sync()
+            shutil.rmtree(saves)
+            os.sync()  # Or the next save would pay for discarding these blocks.
 
     figures = defaultdict(list)
     for turn in range(3):
         saves = folder / f"{name}-{turn}"
-        figures["save"].append(together(engine.save_checkpoint, saves))
-        # mylib's save has waited for the disk already; DeepSpeed's leaves it to the system.
-        flushing = together(flush, saves)
-        figures["save, until it is on the disk"].append(figures["save"][-1] + flushing)
-        figures["load"].append(together(engine.load_checkpoint, saves))
+        figures["save"].append(save(saves))
+        figures["load, straight after"].append(together(engine.load_checkpoint, saves))
+        together(flush, saves)
+        figures["save again under that tag"].append(save(saves))
+        figures["load, straight after that"].append(together(engine.load_checkpoint, saves))
+        clear(saves)
+        figures["save, until it is on the disk"].append(
+            save(saves, wait="disk") + together(flush, saves)
+        )
         forget(saves)
-        figures["cold load"].append(together(engine.load_checkpoint, saves))
-        unawaited = figures["save"][-1]
-        if name == "mylib":
-            unawaited = together(partial(engine.save_checkpoint, saves, "more", wait=False))
-            engine.saver.settle()
-        figures["save, not waiting for the disk"].append(unawaited)
-        if dist.get_rank() == 0:
-            shutil.rmtree(saves)
-            os.sync()  # Or the next save would pay for discarding these blocks.
-    return {key: statistics.median(times) for key, times in figures.items()}
+        figures["load, from a cold cache"].append(together(engine.load_checkpoint, saves))
+        clear(saves)
+        figures["save, with wait=False"].append(save(saves, wait=False))
+        clear(saves)
+    return figures
 
 
 def seconds_to_keep(folder, nbytes, block=16 << 20):
@@ -302,17 +313,20 @@ def offloaded(folder, parameters, steps, with_checkpoint):
 def checkpoints(folder, parameters, stage):
     print(
         f"{parameters / 1e6:,.0f}M parameters, stage {stage}, 2 ranks: "
-        "mylib, DeepSpeed (median of 3)"
+        "mylib, DeepSpeed (median of 6)"
     )
-    ours, theirs = (
-        in_fresh_ranks(2, checkpoint_worker, folder, parameters, name, stage)
-        for name in ("mylib", "deepspeed")
-    )
+    times = defaultdict(lambda: defaultdict(list))
+    # In this order, a disk that drifts favors neither.
+    for name in ("mylib", "deepspeed", "deepspeed", "mylib"):
+        run = in_fresh_ranks(2, checkpoint_worker, folder, parameters, name, stage)
+        for key, seconds in run.items():
+            times[key][name] += seconds
     disk = statistics.median(seconds_to_keep(folder, int(parameters) * 12) for _ in range(3))
     show("the disk alone, for these bytes", f"{disk:.2f} s")
-    for key in ours:
-        ratio = theirs[key] / ours[key]
-        show(key, f"{ours[key]:.2f} s, {theirs[key]:.2f} s: {ratio:.1f}x as fast", "1x", ratio >= 1)
+    for key, seconds in times.items():
+        ours, theirs = (statistics.median(seconds[name]) for name in ("mylib", "deepspeed"))
+        ratio = theirs / ours
+        show(key, f"{ours:.2f} s, {theirs:.2f} s: {ratio:.2f}x as fast", "1x", ratio >= 1)
 
 
 def main():
