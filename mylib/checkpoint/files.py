@@ -101,8 +101,8 @@ def sync(descriptor: int) -> None:
             raise
 
 
-def sync_folder(path: Path) -> None:
-    """Makes the names in a folder last through a power cut, where that can be asked for."""
+def sync_path(path: Path) -> None:
+    """Makes a file, or the names in a folder, last through a power cut, where that can be asked."""
     with suppress(PermissionError), _naming(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:

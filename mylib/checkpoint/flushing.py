@@ -1,33 +1,39 @@
 """A save that counts while its bytes are still in the page cache, and their way to the disk.
 
 Only a machine that goes down can lose those bytes. So such a save holds a note that names the boot
-which wrote it, and gains a last line once the disk has everything. After another boot, a save whose
-note lacks that line counts only if all its checksums hold.
+which wrote it, and the note keeps its sticky bit until the disk has everything. After another boot,
+a save whose note still has the bit counts only if all its checksums hold.
 
-The flush makes and deletes no file, so the caller may copy, move or delete the save meanwhile.
+The flush changes no name and no byte, so the caller may copy, move or delete the save meanwhile.
 """
 
+import atexit
 import logging
 import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+import stat
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
+from mylib import events
 from mylib.checkpoint import files
 from mylib.checkpoint.manifest import Damaged, Manifest, Unreadable
 from mylib.errors import CheckpointError
 
 NOTE = "flush"
-_DONE = b"done\n"
+MOST_AT_ONCE = 8  # A run that saves faster than its disk writes must wait in the end.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_THREADS = 4
+_AROUND = (".", "..", "../..", "../../latest")
 
 # One rank can sync these for all, and after a crash they show new names in the order of making.
 _LOCAL = {"ext3", "ext4", "xfs", "btrfs", "zfs", "overlay"}
 
 _log = logging.getLogger("mylib")
+_left_to_rank_0: deque[Path] = deque(maxlen=MOST_AT_ONCE)
 
 
 def can_follow(save: Path) -> bool:
@@ -43,20 +49,18 @@ def can_follow(save: Path) -> bool:
 
 def leave_note(save: Path) -> None:
     """Before any of the save's data. The inode tells the folder from a copy of it."""
-    files.write(save / NOTE, [b"%s %d\n" % (_boot(), save.stat().st_ino)], sync=False)
+    note = save / NOTE
+    files.write(note, [b"%s %d\n" % (_boot(), save.stat().st_ino)], sync=False)
+    note.chmod(note.stat().st_mode | stat.S_ISVTX)
 
 
 class Flush:
-    """The program's end waits for it, as it does for any thread pool."""
+    """Runs on a thread. The program's end waits for it, as it does for any thread pool."""
 
     def __init__(self, save: Path) -> None:
-        self._save = save
-        names = [*(path.name for path in save.iterdir()), ".", "..", "../..", "../../latest"]
-        self._folder = os.open(save, os.O_RDONLY)
-        threads = ThreadPoolExecutor(_THREADS, "mylib-flush")
-        syncs = [threads.submit(self._sync, name) for name in names]
-        self._outcome = threads.submit(self._conclude, syncs)
-        threads.shutdown(wait=False)
+        thread = ThreadPoolExecutor(1, "mylib-flush")
+        self._outcome = thread.submit(self._run, save, os.open(save, os.O_RDONLY))
+        thread.shutdown(wait=False)
 
     @property
     def ended(self) -> bool:
@@ -69,34 +73,42 @@ class Flush:
     def wait(self) -> None:
         self._outcome.result()
 
-    def _sync(self, name: str) -> None:
-        with suppress(FileNotFoundError, PermissionError):
-            descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
-            try:
-                files.sync(descriptor)
-            finally:
-                os.close(descriptor)
-
-    def _conclude(self, syncs: list[Future[None]]) -> None:
+    @staticmethod
+    def _run(save: Path, folder: int) -> None:
         try:
-            for sync in wait(syncs).done:
-                sync.result()
-            _mark_done(NOTE, self._folder)
+            _flush_and_close(folder)
         except OSError as error:
             message = (
-                f"{self._save} didn't reach the disk: {error.strerror}. Earlier saves are intact. "
+                f"{save} didn't reach the disk: {error.strerror}. Earlier saves are intact. "
                 "Check that disk or choose another folder, and save again."
             )
             # If a plain script ends before another step, nothing is left to raise it.
             _log.error("%s", message)
             raise CheckpointError(message) from error
-        finally:
-            os.close(self._folder)
+
+
+def complete(save: Path) -> None:
+    """Returns once a committed save is on the disk, even if its own flush was cut short."""
+    if _unflushed_since(save) == "this boot":
+        _flush_and_close(os.open(save, os.O_RDONLY))
+
+
+def complete_before_exit(save: Path) -> None:
+    """For the other ranks: when one of them fails, a launcher ends rank 0 and its flush."""
+    _left_to_rank_0.append(save)
+    events.loose_ends.add(_complete_for_rank_0)
+
+
+@atexit.register
+def _complete_for_rank_0() -> None:
+    while _left_to_rank_0:
+        with suppress(OSError):  # Rank 0 reports it.
+            complete(_left_to_rank_0.popleft())
 
 
 def was_torn(save: Path, manifest: Manifest | Damaged) -> bool:
     """Whether the machine went down during the flush, and some of the save went with it."""
-    if not _is_in_doubt(save):
+    if _unflushed_since(save) != "another boot":
         return False
     try:
         if isinstance(manifest, Damaged):
@@ -105,33 +117,50 @@ def was_torn(save: Path, manifest: Manifest | Damaged) -> bool:
             source.check(manifest.contents.extents())
     except Damaged as damage:
         return not isinstance(damage, Unreadable)
-    _mark_done(save / NOTE)  # Or each look at the folder would read all this again.
+    _mark_flushed(save / NOTE)  # Or each look at the folder would read all this again.
     return False
 
 
-def _is_in_doubt(save: Path) -> bool:
+def _unflushed_since(save: Path) -> Literal["this boot", "another boot"] | None:
     try:
+        if not (save / NOTE).lstat().st_mode & stat.S_ISVTX:
+            return None
         note = files.read_whole(save / NOTE, files.PAGE)
         this_boot, this_inode = _boot(), save.stat().st_ino
     except (Damaged, OSError):
-        return False
-    if note.endswith(_DONE):
-        return False
+        return None
     if not note.strip(b"\0"):
-        return True  # The note's own bytes were lost.
+        return "another boot"  # The note's own bytes were lost.
     boot, _, inode = note.strip().partition(b" ")
-    return boot != this_boot and inode == b"%d" % this_inode
+    if inode != b"%d" % this_inode:
+        return None
+    return "this boot" if boot == this_boot else "another boot"
 
 
-def _mark_done(note: str | Path, folder: int | None = None) -> None:
+def _flush_and_close(folder: int) -> None:
+    """A descriptor follows a folder that is moved."""
+    try:
+        for name in (*os.listdir(folder), *_AROUND):
+            with suppress(FileNotFoundError, PermissionError):
+                _sync(name, folder)
+        _mark_flushed(NOTE, folder)
+    finally:
+        os.close(folder)
+
+
+def _mark_flushed(note: str | Path, folder: int | None = None) -> None:
     """Without the mark, a save is only checked once more."""
     with suppress(OSError):
-        descriptor = os.open(note, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW, dir_fd=folder)
-        try:
-            os.write(descriptor, _DONE)
-            files.sync(descriptor)
-        finally:
-            os.close(descriptor)
+        os.chmod(note, os.stat(note, dir_fd=folder).st_mode & ~stat.S_ISVTX, dir_fd=folder)
+        _sync(note, folder)
+
+
+def _sync(name: str | Path, folder: int | None) -> None:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        files.sync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _boot() -> bytes:

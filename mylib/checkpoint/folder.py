@@ -100,7 +100,9 @@ def newest(folder: Folder, tag: str | int | None = None) -> Save | None:
     for save in found:
         if save._was_torn:
             _log.warning(
-                "%s is passed over: its machine went down before it was on the disk.", save.path
+                "%s is passed over: it isn't whole, and its machine restarted before the disk had "
+                "confirmed it.",
+                save.path,
             )
         if save.status == "interrupted":
             continue
@@ -215,7 +217,7 @@ def begin(top: Path, tag: str) -> Save:
     for save in existing:
         # Under any other tag, another run may be writing at this moment.
         ours = save.tag == tag or _STEP_TAG.fullmatch(save.tag)
-        if ours and (_is_marked(save) or save._was_torn) and save.status == "interrupted":
+        if ours and _is_marked(save) and save.status == "interrupted":
             discard(save)
     save = Save(home / f"save-{_number(existing[0]) + 1 if existing else 1:06d}")
     if tag == _LATEST and home.is_file():
@@ -229,7 +231,7 @@ def mark_begun(save: Save, sync: bool) -> None:
     files.write(save.path / _MARKER, (), sync=sync)
     if sync:
         for folder in (save.path, *islice(save.path.parents, 2)):
-            files.sync_folder(folder)
+            files.sync_path(folder)
     else:
         flushing.leave_note(save.path)
 
@@ -250,10 +252,10 @@ def is_begun(save: Save) -> bool:
 def commit(save: Save, manifest: Manifest, sync: bool) -> None:
     """All of the save's other files must be written and, with `sync`, on the disk."""
     if sync:
-        files.sync_folder(save.path)
+        files.sync_path(save.path)
     files.write(save.path / MANIFEST, [manifest.encode()], sync=sync)
     if sync:
-        files.sync_folder(save.path)
+        files.sync_path(save.path)
 
 
 def tidy(save: Save, latest: bool, sync: bool) -> None:
@@ -269,13 +271,29 @@ def tidy(save: Save, latest: bool, sync: bool) -> None:
 
 
 def may_supersede(new: Save, keep: int | None) -> bool:
-    """Whether `superseded` may find something once this save is complete. It reads no file."""
+    """Whether `prune` may find something to delete once this save is complete. It reads no file."""
     others = [save.tag for save in _saves_under(new.path.parents[1]) if save != new]
     by_step = sum(bool(_STEP_TAG.fullmatch(tag)) for tag in (new.tag, *others))
     return new.tag in others or (keep is not None and by_step > keep)
 
 
-def superseded(new: Save, keep: int | None) -> list[Save]:
+def prune(new: Save, keep: int | None) -> None:
+    """Follows `tidy`, once the new save is on the disk. The next one does the same work."""
+    if not (superseded := _superseded(new, keep)):
+        return
+    try:
+        # A load may choose one of these in place of the new save.
+        for save in _saves_under(new.path.parents[1]):
+            if save not in superseded and not is_begun(save):
+                flushing.complete(save.path)
+    except OSError as error:
+        warnings.warn(f"No save was deleted, as {save.path} isn't safe: {error}", stacklevel=2)
+        return
+    for save in superseded:
+        discard(save)
+
+
+def _superseded(new: Save, keep: int | None) -> list[Save]:
     """The earlier saves that a complete one replaces, and those beyond `keep`.
 
     `keep` spares tags that the user named, and the save that a load would choose.
@@ -288,7 +306,12 @@ def superseded(new: Save, keep: int | None) -> list[Save]:
     complete = [save for save in (new, *others) if save.status == "complete"]
     chosen = next((save for save in complete if manifest_of(save).summary.latest), None)
     by_step = [save for save in complete if _STEP_TAG.fullmatch(save.tag)]
-    return replaced + [save for save in by_step[keep:] if save is not chosen]
+    if len(by_step) < keep:
+        return replaced
+    # A torn save takes none of the places, and goes when it would have gone if it were whole.
+    torn = [save for save in others if save._was_torn and _STEP_TAG.fullmatch(save.tag)]
+    beyond = by_step[keep:] + [save for save in torn if _number(save) < _number(by_step[keep - 1])]
+    return replaced + [save for save in beyond if save is not chosen]
 
 
 def discard(save: Save) -> None:

@@ -5,10 +5,10 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from enum import Enum, auto
+from enum import Enum
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -41,11 +41,11 @@ class Peers(Protocol):
 
 
 class Until(Enum):
-    """How long a save holds up training."""
+    """How long a save holds up training. The values are those of `save_checkpoint`'s `wait`."""
 
-    COPIED = auto()  # Threads write and commit it.
-    WRITTEN = auto()  # It is committed. A flush follows, where that puts no other save at risk.
-    ON_DISK = auto()
+    COPIED = False  # Threads write and commit it.
+    WRITTEN = True  # It is committed. A flush follows, where that puts no other save at risk.
+    ON_DISK = "disk"
 
 
 class _PartMissing(CheckpointError, PeerError):
@@ -91,7 +91,7 @@ def _explain(error: BaseException) -> str:
     return f"The checkpoint failed with {type(error).__name__}: {error}"
 
 
-def _require_same(what: str, given: list[Any]) -> None:
+def _require_same(what: str, given: Sequence[Any]) -> None:
     for rank, value in enumerate(given):
         if value != given[0]:
             raise CheckpointError(
@@ -137,7 +137,7 @@ def open_verified(
 
     _await_background_saves()
     requests, paths = zip(*share(peers, "load_checkpoint", choose), strict=True)
-    _require_same("folder and tag", list(requests))
+    _require_same("folder and tag", requests)
     return agree(peers, "the check of a checkpoint", verify) if paths[0] else None
 
 
@@ -167,11 +167,13 @@ class Saving:
         self._counts = False
         self.flush: flushing.Flush | None = None  # Rank 0's, if one follows the commit.
 
+        def request() -> tuple[str, str]:
+            return str(folder.tag_folder(folder.as_path(top), tag)), repr(until.value)
+
         _await_background_saves()
-        homes = share(
-            peers, "the naming of a save", lambda: str(folder.tag_folder(folder.as_path(top), tag))
-        )
+        homes, waits = zip(*share(peers, "the naming of a save", request), strict=True)
         _require_same("folder and tag", homes)
+        _require_same("`wait`", waits)
         home = Path(homes[0])
 
         def begin() -> tuple[str, bool] | None:
@@ -243,6 +245,8 @@ class Saving:
         if self._thread is None and self._peers.rank == 0:
             _capture(self._committed, self._commit)
         share(self._peers, "the commit of a save", self._join)
+        if self._cached and self._peers.rank > 0:
+            flushing.complete_before_exit(self.save.path)
 
     def settle_alone(self) -> None:
         """Waits for a background save with no collective, as the other ranks may be gone."""
@@ -314,8 +318,7 @@ class Saving:
         if self._cached:
             self.flush = flushing.Flush(self.save.path)
         else:
-            for old in folder.superseded(self.save, self._keep):
-                folder.discard(old)
+            folder.prune(self.save, self._keep)
         self._on_commit(self.save)
 
     def _manifest(self) -> Manifest:

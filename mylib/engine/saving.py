@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import psutil
 
 from mylib import events
-from mylib.checkpoint import folder, together
+from mylib.checkpoint import flushing, folder, together
 from mylib.checkpoint.exporting import write_state_dict
-from mylib.checkpoint.flushing import Flush
 from mylib.checkpoint.folder import Folder, Save
 from mylib.checkpoint.together import Until
 from mylib.config.memory import Machine
@@ -37,7 +36,7 @@ class Saver:
         self._engine = engine
         self._config = engine.config.checkpoint
         self._unsettled: together.Saving | None = None
-        self._flushes: list[Flush] = []  # On rank 0.
+        self._flushes: list[flushing.Flush] = []  # On rank 0.
         self._saved_at = self._stepped_at = time.monotonic()
 
     def start(self) -> None:
@@ -107,7 +106,7 @@ class Saver:
         *,
         wait: bool | Literal["disk"] = True,
     ) -> Path:
-        top, until = self._folder(save_dir, "save_checkpoint"), self._until(wait)
+        top, until = self._folder(save_dir, "save_checkpoint"), _until(wait)
         if self._engine.state.gradients.used.any():
             warnings.warn(
                 "A checkpoint holds no gradients, so a run resumed from this one misses the "
@@ -233,22 +232,11 @@ class Saver:
         together.share(self._engine.group, "the flush of a save", lambda: self._end_flushes(wait))
 
     def _end_flushes(self, wait: bool) -> None:
-        for flush in [each for each in self._flushes if wait or each.ended]:
-            self._flushes.remove(flush)
-            events.loose_ends.discard(flush.wait)
-            flush.wait()
-
-    def _until(self, wait: bool | str) -> Until:
-        if isinstance(wait, str) and wait != "disk":
-            raise CheckpointError(f"wait must be True, False or 'disk', not {wait!r}.")
-        if not wait:
-            return Until.COPIED
-        return Until.ON_DISK if wait == "disk" or self._is_short_of_memory else Until.WRITTEN
-
-    @property
-    def _is_short_of_memory(self) -> bool:
-        zero = self._engine.config.zero_optimization
-        return "nvme" in (zero.offload_optimizer.device, zero.offload_param.device)
+        for flush in list(self._flushes):
+            if wait or flush.ended or len(self._flushes) >= flushing.MOST_AT_ONCE:
+                self._flushes.remove(flush)
+                events.loose_ends.discard(flush.wait)
+                flush.wait()
 
     def _folder(self, given: Folder | None, call: str) -> Folder:
         if (chosen := self._config.dir if given is None else given) is None:
@@ -257,12 +245,19 @@ class Saver:
 
     def _spare_memory(self) -> int:
         """How far a background save may run ahead of the disk. Beyond that, training waits."""
-        if self._is_short_of_memory:
+        zero = self._engine.config.zero_optimization
+        if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
             return 0
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self._engine.group.size)
         # psutil sees the machine's free memory, but not a container's limit.
         within_limit = Machine.here(neighbours).host - psutil.Process().memory_info().rss
         return int(max(0, min(psutil.virtual_memory().available // neighbours, within_limit)) // 2)
+
+
+def _until(wait: bool | str) -> Until:
+    if isinstance(wait, str) and wait != "disk":
+        raise CheckpointError(f"wait must be True, False or 'disk', not {wait!r}.")
+    return Until(wait if isinstance(wait, str) else bool(wait))
 
 
 def _same_folder(one: Folder, other: Folder) -> bool:

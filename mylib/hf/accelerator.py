@@ -250,7 +250,9 @@ class Accelerator(accelerate.Accelerator):
                     yield Setting("scheduler.params.total_num_steps", total)
 
     def _save_engine(self, _models: Any, _weights: Any, folder: str) -> None:
-        self._trained_engine().save_checkpoint(folder)
+        # With these names, accelerate deletes earlier saves and resumes from the last folder.
+        is_series = self.project_configuration.automatic_checkpoint_naming
+        self._trained_engine().save_checkpoint(folder, wait="disk" if is_series else True)
 
     def _load_engine(self, _models: Any, folder: str) -> None:
         self._trained_engine().load_checkpoint(folder)

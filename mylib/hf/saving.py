@@ -4,12 +4,15 @@ import copy
 import os
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
 from mylib import checkpoint, events
+from mylib.checkpoint import files
 from mylib.engine import random_state
 from mylib.errors import CheckpointError
 from mylib.events import Request
@@ -90,7 +93,8 @@ class Saving(Stock):
             raise events.Stopped(f"Stopped on request after step {self.state.global_step}.")
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
-        super()._save_checkpoint(*args, **options)
+        with _syncing_before_rotation(self.state) if self.args.save_total_limit else nullcontext():
+            super()._save_checkpoint(*args, **options)
         self._saved_step = self.state.global_step
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -142,7 +146,31 @@ def _newest_in(folder: Path) -> str | None:
         for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
         if (match := re.fullmatch(r"checkpoint-(\d+)", path.parent.name)) and path.stat().st_size
     }
-    return complete[max(complete)] if complete else None
+    newest_first = (complete[step] for step in sorted(complete, reverse=True))
+    return next((each for each in newest_first if not _was_interrupted(each)), None)
+
+
+def _was_interrupted(folder: str) -> bool:
+    """A power cut may spare Trainer's state and take the engine's."""
+    return bool(checkpoint.saves(folder)) and checkpoint.newest(folder) is None
+
+
+@contextmanager
+def _syncing_before_rotation(state: Any) -> Iterator[None]:
+    """Trainer deletes earlier folders straight after writing its state, and syncs nothing."""
+    write = state.save_to_json
+
+    def write_and_sync(path: str) -> None:
+        write(path)
+        folder = Path(path).parent
+        for each in (*folder.iterdir(), folder, folder.parent):
+            files.sync_path(each)
+
+    state.save_to_json = write_and_sync
+    try:
+        yield
+    finally:
+        del state.save_to_json
 
 
 def _picklable(args: Any) -> Any:

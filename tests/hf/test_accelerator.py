@@ -53,6 +53,21 @@ def test_a_loop_gives_what_stock_accelerate_gives(ranks, clip):
         assert_close(on_ranks(ranks, 2, loop, zero(stage), clip), expected)
 
 
+def test_a_series_of_saves_that_accelerate_prunes_waits_for_the_disk(ranks, tmp_path):
+    def script():
+        from accelerate.utils import ProjectConfiguration
+
+        series = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
+        accelerator = new_accelerator(zero(1), project_config=series)
+        prepared(accelerator)
+        for _ in range(3):
+            accelerator.save_state()
+
+    on_ranks(ranks, 1, script)
+    assert len(list(tmp_path.rglob("manifest.json"))) == 2
+    assert not list(tmp_path.rglob("flush"))
+
+
 def test_saved_state_resumes_and_the_saved_model_loads(ranks, tmp_path):
     def script(resume):
         import safetensors.torch

@@ -16,6 +16,8 @@ from tests.hf.scripts import (
     with_lora,
     zero,
 )
+from tests.runner.jobs import eventually
+from tests.storage import disks
 
 STAGES = [0, 1, 2, 3]
 
@@ -25,7 +27,9 @@ def resumable(stage, folder, resume=None, *, lora=False, dropout=0.0, **changes)
     trainer = trainer_for(
         zero(stage), model, folder, save_strategy="steps", save_steps=2, **changes
     )
-    trainer.train(resume_from_checkpoint=resume and str(folder / resume))
+    trainer.train(
+        resume_from_checkpoint=str(folder / resume) if isinstance(resume, str) else resume
+    )
     return weights_of(trainer), logged(trainer, "learning_rate")
 
 
@@ -37,6 +41,26 @@ def test_resuming_gives_the_uninterrupted_weights(ranks, stage, lora, tmp_path):
     whole = on_ranks(ranks, 2, resumable, stage, tmp_path, **options)
     for checkpoint in ("checkpoint-4", "checkpoint-2"):
         assert_equal(on_ranks(ranks, 2, resumable, stage, tmp_path, checkpoint, **options), whole)
+
+
+def test_a_power_cut_falls_back_to_the_folder_before(ranks, tmp_path):
+    whole = on_ranks(ranks, 1, resumable, 2, tmp_path)
+    eventually(lambda: all(map(disks.is_flushed, tmp_path.glob("*/*/save-*"))))
+    disks.cut_power(next(tmp_path.glob("checkpoint-12/*/save-*")))
+    assert_equal(on_ranks(ranks, 1, resumable, 2, tmp_path, True), whole)
+
+
+def test_a_folder_is_on_the_disk_before_the_last_one_is_rotated_away(ranks, tmp_path):
+    def script():
+        synced = set()
+        with disks.syncs_after(lambda path: earlier.exists() and synced.add(path)):
+            resumable(2, tmp_path, save_total_limit=1)
+        return sorted(map(str, synced))
+
+    earlier, last = tmp_path / "checkpoint-10", tmp_path / "checkpoint-12"
+    synced = on_ranks(ranks, 1, script)
+    assert not earlier.exists() and (last / "trainer_state.json").exists()
+    assert set(map(str, last.rglob("*"))) <= set(synced)
 
 
 def test_resuming_on_another_number_of_ranks_and_another_stage(ranks, tmp_path):

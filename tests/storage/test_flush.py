@@ -5,7 +5,8 @@ import os
 import shutil
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,25 +17,11 @@ from mylib import CheckpointError, checkpoint
 from mylib.checkpoint import files, flushing
 from mylib.checkpoint.together import Until
 from tests.engine.harness import error_of
-from tests.storage.disks import mount_as
-from tests.storage.jobs import JOB, placed
+from tests.storage.disks import cut_power, is_flushed, is_in_a_flush, syncs_after
+from tests.storage.jobs import JOB
 from tests.storage.samples import flip_bit, loaded_step, on_threads, save, start_save, tags
 
 DATA = "rank-1-0000.safetensors"
-
-
-@contextmanager
-def syncs_after(trouble):
-    """On a local disk, where `trouble(path)` comes before each sync."""
-
-    def sync(descriptor):
-        trouble(Path(f"/proc/self/fd/{descriptor}").readlink())
-        os.fsync(descriptor)
-
-    with pytest.MonkeyPatch.context() as patch:
-        mount_as(patch, "ext4")
-        patch.setattr(files, "sync", sync)
-        yield
 
 
 @contextmanager
@@ -47,7 +34,7 @@ def in_the_page_cache(top, step):
         return saving
 
     disk = threading.Event()
-    with syncs_after(lambda _: disk.wait(100)):
+    with syncs_after(lambda _: is_in_a_flush() and disk.wait(100)):
         saving = on_threads(2, commit)[0].result()
         try:
             assert not saving.flush.ended
@@ -62,10 +49,6 @@ def broken(path):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
-def is_flushed(path):
-    return (path / flushing.NOTE).read_bytes().endswith(b"done\n")
-
-
 @pytest.fixture
 def reboot(monkeypatch, tmp_path_factory):
     other = tmp_path_factory.mktemp("proc") / "boot_id"
@@ -76,7 +59,9 @@ def reboot(monkeypatch, tmp_path_factory):
 def test_a_save_loads_before_its_flush_which_syncs_everything_and_then_says_so(tmp_path):
     with in_the_page_cache(tmp_path, 1) as path:
         assert (loaded_step(tmp_path), is_flushed(path)) == (1, False)
+        before = {each: each.read_bytes() for each in path.iterdir()}
     assert is_flushed(path)
+    assert {each: each.read_bytes() for each in path.iterdir()} == before
 
     synced = []
     with syncs_after(synced.append):
@@ -108,19 +93,35 @@ def test_a_power_cut_in_the_flush_costs_that_save_alone(
         assert [each.status for each in checkpoint.saves(tmp_path)] == ["interrupted", "complete"]
         assert loaded_step(tmp_path) == 1
         assert f"{path} is passed over" in caplog.text
-        note = (path / flushing.NOTE).read_bytes()
-    (path / flushing.NOTE).write_bytes(note)  # A flush doesn't outlive its machine.
-    save(tmp_path, 3)
-    assert tags(tmp_path) == ["global_step1", "global_step3"]
 
 
-def test_a_save_that_came_through_a_power_cut_is_checked_once(tmp_path, reboot, monkeypatch):
+def test_a_torn_save_takes_no_place_among_the_kept_and_goes_in_its_turn(tmp_path):
+    save(tmp_path, 1)
+    cut_power(save(tmp_path, 2).path)
+    for step, keep, left in [(3, None, [1, 2, 3]), (4, 3, [1, 2, 3, 4]), (5, 3, [3, 4, 5])]:
+        save(tmp_path, step, keep=keep)
+        assert tags(tmp_path) == [f"global_step{each}" for each in left]
+
+
+@pytest.mark.parametrize("disk_fails", [False, True])
+def test_nothing_is_pruned_until_the_saves_that_stay_are_on_the_disk(tmp_path, disk_fails):
+    def break_the_second(path):
+        if disk_fails and path.parent == second:
+            broken(path)
+
+    save(tmp_path, 1)
+    warns = pytest.warns(UserWarning, match="No save was deleted") if disk_fails else nullcontext()
+    with in_the_page_cache(tmp_path, 2) as second:
+        with syncs_after(break_the_second), warns:
+            save(tmp_path, 3, keep=2, latest=False)
+        assert is_flushed(second) != disk_fails
+        assert ("global_step1" in tags(tmp_path)) == disk_fails
+
+
+def test_a_save_that_came_through_a_power_cut_is_checked_once(tmp_path, reboot):
     with in_the_page_cache(tmp_path, 2) as path:
         reboot()
-        with monkeypatch.context() as patch:
-            patch.setattr(files, "sync", os.fsync)
-            assert loaded_step(tmp_path) == 2
-        assert is_flushed(path)
+        assert (loaded_step(tmp_path), is_flushed(path)) == (2, True)
 
 
 @pytest.mark.parametrize("case", ["same boot", "a copy", "flushed"])
@@ -161,24 +162,43 @@ def test_the_nearest_mount_decides_whether_a_flush_may_follow(tmp_path, monkeypa
 
 def test_which_saves_wait_for_the_disk(ranks, tmp_path):
     def run():
-        def waits(engine, tag, **options):
-            path = engine.save_checkpoint(tmp_path / "run", tag, **options)
-            return not (path / flushing.NOTE).exists()
+        def waits(tag, **options):
+            return not (engine.save_checkpoint(tmp_path, tag, **options) / flushing.NOTE).exists()
 
         with syncs_after(lambda _: None):
-            engine, on_nvme = JOB.start(2), placed(JOB, "nvme", tmp_path).start(3)
-            found = {
-                "plain": waits(engine, "a"),
-                "replacing": waits(engine, "a"),
-                "asked": waits(engine, "b", wait="disk"),
-                "short of memory": waits(on_nvme, "c"),
-            }
-            engine.destroy(), on_nvme.destroy()
-        return found, error_of(lambda: JOB.start(0).save_checkpoint(tmp_path, wait="yes"))
+            engine = JOB.start(2)
+            found = {"new": waits("a"), "replacing": waits("a"), "asked": waits("b", wait="disk")}
+            engine.destroy()
+        return found
 
-    found, message = ranks(1, run)[0]
-    assert found == {"plain": False, "replacing": True, "asked": True, "short of memory": True}
-    assert message == "CheckpointError: wait must be True, False or 'disk', not 'yes'."
+    assert ranks(1, run) == [{"new": False, "replacing": True, "asked": True}]
+
+
+def test_a_wait_that_is_wrong_or_differs_between_ranks_is_refused(ranks, tmp_path):
+    def run():
+        engine = JOB.start(0)
+        waits = ["yes", [False, True][engine.group.rank], [True, "disk"][engine.group.rank]]
+        return [error_of(partial(engine.save_checkpoint, tmp_path, wait=each)) for each in waits]
+
+    for wrong, *differing in ranks(2, run):
+        assert wrong == "CheckpointError: wait must be True, False or 'disk', not 'yes'."
+        assert "same `wait`, but rank 0 gave False and rank 1 gave True" in differing[0]
+        assert "rank 0 gave True and rank 1 gave 'disk'" in differing[1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_flushes_do_not_pile_up_behind_a_slow_disk(ranks, tmp_path):
+    def run():
+        engine, paths, backlogs = JOB.start(0), [], []
+        with pytest.MonkeyPatch.context() as patch, syncs_after(lambda _: time.sleep(0.03)):
+            patch.setattr(flushing, "MOST_AT_ONCE", 2)
+            for tag in range(5):
+                paths.append(engine.save_checkpoint(tmp_path, tag))
+                backlogs.append(sum(not is_flushed(path) for path in paths))
+            engine.destroy()
+        return max(backlogs)
+
+    assert ranks(1, run)[0] <= 2
 
 
 @pytest.mark.parametrize("call", ["step", "save"])
