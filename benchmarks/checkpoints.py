@@ -44,9 +44,7 @@ def memory_worker(folder, parameters, name, stage):
         if name == "mylib":
             engine.saver.settle()
         if dist.get_rank() == 0:
-            os.sync()
-            shutil.rmtree(saves)
-            os.sync()  # Or the next save would pay for discarding these blocks.
+            delete(saves)
 
     figures = defaultdict(list)
     for turn in range(3):
@@ -83,14 +81,17 @@ def nvme_worker(folder, parameters, name):
     with library.zero.Init(config_dict_or_path=config):
         model = build_model(parameters)
     engine = library.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
-    take_step(engine)
     figures = defaultdict(list)
     for _ in range(3):
+        take_step(engine)  # Or DeepSpeed would save swap files that its load left in the cache.
         figures["save"].append(timed(engine.save_checkpoint, saves))
-        figures["save, until it is on the disk"].append(figures["save"][-1] + timed(flush, saves))
+        on_disk = figures["save"][-1] + timed(flush, saves)
         figures["load"].append(timed(engine.load_checkpoint, saves))
-        shutil.rmtree(saves)
-        os.sync()
+        delete(saves)
+        if name == "mylib":
+            on_disk = timed(partial(engine.save_checkpoint, saves, wait="disk"))
+            delete(saves)
+        figures["save, until it is on the disk"].append(on_disk)
     shutil.rmtree(swap)
     return figures
 
@@ -110,6 +111,12 @@ def seconds_to_keep(folder, nbytes, block=16 << 20):
     path.unlink()
     os.sync()
     return seconds
+
+
+def delete(folder):
+    os.sync()
+    shutil.rmtree(folder)
+    os.sync()  # Or the next save would pay for discarding these blocks.
 
 
 def flush(folder):
