@@ -33,10 +33,16 @@ def in_the_page_cache(top, step):
         saving.settle()
         return saving
 
-    disk = threading.Event()
-    with syncs_after(lambda _: is_in_a_flush() and disk.wait(100)):
+    def stall(_path):
+        if is_in_a_flush():
+            stalled.set()
+            disk.wait(100)
+
+    stalled, disk = threading.Event(), threading.Event()
+    with syncs_after(stall):
         saving = on_threads(2, commit)[0].result()
         try:
+            assert stalled.wait(100)  # Or the flush could meet a disk that the block swaps in.
             assert not saving.flush.ended
             yield saving.save.path
         finally:
