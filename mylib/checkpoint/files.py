@@ -101,10 +101,11 @@ def sync(descriptor: int) -> None:
             raise
 
 
-def sync_path(path: Path) -> None:
+def sync_path(path: Path, dir_fd: int | None = None) -> None:
     """Makes a file, or the names in a folder, last through a power cut, where that can be asked."""
     with suppress(PermissionError), _naming(path):
-        descriptor = os.open(path, os.O_RDONLY)
+        # Opening a pipe would otherwise never return.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)
         try:
             sync(descriptor)
         finally:

@@ -141,26 +141,18 @@ def _flush_and_close(folder: int) -> None:
     """A descriptor follows a folder that is moved."""
     try:
         for name in (*os.listdir(folder), *_AROUND):
-            with suppress(FileNotFoundError, PermissionError):
-                _sync(name, folder)
-        _mark_flushed(NOTE, folder)
+            with suppress(FileNotFoundError):
+                files.sync_path(Path(name), folder)
+        _mark_flushed(Path(NOTE), folder)
     finally:
         os.close(folder)
 
 
-def _mark_flushed(note: str | Path, folder: int | None = None) -> None:
+def _mark_flushed(note: Path, folder: int | None = None) -> None:
     """Without the mark, a save is only checked once more."""
     with suppress(OSError):
         os.chmod(note, os.stat(note, dir_fd=folder).st_mode & ~stat.S_ISVTX, dir_fd=folder)
-        _sync(note, folder)
-
-
-def _sync(name: str | Path, folder: int | None) -> None:
-    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
-    try:
-        files.sync(descriptor)
-    finally:
-        os.close(descriptor)
+        files.sync_path(note, folder)
 
 
 def _boot() -> bytes:

@@ -81,8 +81,8 @@ def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_prun
     def recording(name, path_of):
         real = getattr(os, name)
 
-        def call(target, *args):
-            result = real(target, *args)
+        def call(target, *args, **kwargs):
+            result = real(target, *args, **kwargs)
             calls.append((name, Path(path_of(target))))
             return result
 
@@ -165,10 +165,10 @@ def test_a_failure_at_every_write_of_a_save_that_a_flush_follows(tmp_path, monke
 def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_path, monkeypatch):
     real = os.open
 
-    def refuse_rank_1(path, *args):
+    def refuse_rank_1(path, *args, **kwargs):
         if "rank-1-" in str(path) and str(path).endswith("0001.safetensors"):
             raise OSError(errno.EIO, "Input/output error", path)
-        return real(path, *args)
+        return real(path, *args, **kwargs)
 
     save(tmp_path, 1)
     monkeypatch.setattr(os, "open", refuse_rank_1)
@@ -183,8 +183,8 @@ def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_pa
 def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path, monkeypatch):
     real = os.open
 
-    def on_another_machine(path, *args):
-        return real(tmp_path / path.name if "rank-1-" in str(path) else path, *args)
+    def on_another_machine(path, *args, **kwargs):
+        return real(tmp_path / path.name if "rank-1-" in str(path) else path, *args, **kwargs)
 
     monkeypatch.setattr(os, "open", on_another_machine)
     for outcome in try_save(tmp_path / "run", 1, ranks=2):
