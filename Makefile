@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PROFILE ?= cpu
+DEVICE ?= cpu
 BIN := $(CURDIR)/.venv/bin
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 
@@ -13,7 +14,7 @@ demo: setup
 
 # Ranks spend much of a test waiting for one another, so two files run at once.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	MYLIB_TEST_DEVICE=$(DEVICE) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy and import-linter don't follow package-dir, so they read a copy laid out as the wheel is.
 lint: setup

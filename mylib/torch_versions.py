@@ -3,27 +3,44 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+# Before 2.8 a collective's tensors stay reserved until the GPU has got that far, however far ahead
+# the host is. With this, which a group reads as it is made, they are free once it is waited for.
+NCCL_VARIABLES = {"TORCH_NCCL_AVOID_RECORD_STREAMS": "1"} if torch.__version__ < "2.8" else {}
+
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def collectives_started() -> int:
-    """On the default group, which is the user's."""
-    world: Any = dist.group.WORLD
-    return 0 if world is None else int(world._get_sequence_number_for_group())
+def collectives_started() -> dict[str, int]:
+    """By the name of each group that this rank is in."""
+    counts = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError):  # Only gloo and NCCL count them.
+            counts[str(name)] = int(cast(Any, group)._get_sequence_number_for_group())
+    return counts
 
 
 def start_all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> Any:
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return gather(whole, part, group=group, async_op=True)
+
+
+def start_reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return reduce(part, whole, group=group, async_op=True)
+
+
+def abort_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
+    backend: Any = group._get_backend(device)
+    (getattr(backend, "abort", None) or backend._shutdown)()  # Its name before 2.6.
 
 
 def in_backward() -> bool:
@@ -80,9 +97,18 @@ def ignoring_subclasses() -> AbstractContextManager[None]:
 
 def storage_is_shared(tensor: torch.Tensor) -> bool:
     """Whether another tensor, such as a view, uses this tensor's memory."""
+    return storage_users(tensor) > 1
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors, this one and its views among them, use this tensor's memory."""
     storage = tensor.untyped_storage()
-    holders = cast(Any, torch._C)._storage_Use_Count(storage._cdata)
-    return bool(holders > 2)  # `tensor` and `storage` are the first two.
+    return int(cast(Any, torch._C)._storage_Use_Count(storage._cdata)) - 1  # `storage` is none.
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own, whose users are counted apart."""
+    return torch.from_dlpack(torch._C._to_dlpack(tensor))
 
 
 def edit_count(tensor: torch.Tensor) -> int:
@@ -113,6 +139,12 @@ def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., A
     # The marks that `disable` leaves, for a program that compiles later.
     vars(call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
     return call
+
+
+def run_when_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler calls it as it traces, and leaves it out of the graph. This imports nothing."""
+    vars(function)["_dynamo_marked_constant"] = True  # As `assume_constant_result` does.
+    return function
 
 
 def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+from tests import devices
 from tests.ranks import Ranks
 
+devices.switch_on()
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
@@ -21,16 +23,17 @@ def ranks():
     pools.close()
 
 
-@pytest.fixture(params=["shared", "torch"])
+@pytest.fixture(params=["torch"] if devices.ON_GPU else ["shared", "torch"])
 def transport(request, monkeypatch):
-    """Runs a test on both transports, as GPUs only ever use torch's."""
+    """Runs a test on each of the device's transports."""
     monkeypatch.setenv("MYLIB_TRANSPORT", request.param)
     return request.param
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests that are for another device."""
+    absent = {"cpu": devices.ON_GPU, "gpu": not devices.ON_GPU}
+    absent["simulated"] = devices.CHOSEN != "simulated"
+    others = {item for item in items if any(absent.get(m.name) for m in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]

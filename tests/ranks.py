@@ -9,6 +9,8 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
+from tests import devices
+
 # Importing these takes seconds, so one server does it and the ranks are forked from it.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "mylib.compat.entry"])
@@ -54,7 +56,7 @@ class _Pool:
             "MASTER_PORT": str(free_port()),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",  # There are more ranks than most machines have GPUs.
+            **devices.variables_for(size),
         }
         for rank in range(size):
             ours, theirs = _context.Pipe()

@@ -1,7 +1,6 @@
 """All the ranks, as the engine sees them: a transport, and checks that they stay in step."""
 
 import atexit
-import os
 import secrets
 import struct
 import time
@@ -16,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mylib.comm import order, shared
-from mylib.comm.transport import Consumer, Pending, TorchTransport, Transport, Work
-from mylib.comm.world import TIMEOUT, join
-from mylib.errors import ConfigError, OrderError, PeerError
+from mylib.comm.nccl import NcclTransport
+from mylib.comm.transport import Consumer, GlooTransport, Pending, Transport, Work
+from mylib.comm.watchdog import Watchdog
+from mylib.comm.world import TIMEOUT, chosen_transport, join
+from mylib.errors import OrderError, PeerError
 
 # Every exchange opens with a frame of one size, so that two different ones can't abort gloo.
 _HEADER = struct.Struct("qIq")
-_FRAME_BYTES = 256
+_FRAME_BYTES = 512
 _INLINE_BYTES = _FRAME_BYTES - _HEADER.size
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Group:
     After an OrderError or a PeerError the collectives no longer pair, and every call raises it.
     """
 
-    def __init__(self, device: torch.device, share_memory: bool) -> None:
+    def __init__(self, device: torch.device, choice: str) -> None:
         self.device = device
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failure: Exception | None = None
@@ -42,11 +43,17 @@ class Group:
         self._successors: dict[str, str] = {}
         self._checked = ""
         self._waiting_since = time.monotonic()
-        self._general = TorchTransport(device)
+        on_cpu = device.type == "cpu"
+        self._general = (
+            GlooTransport(device)
+            if on_cpu or choice == "gloo"
+            else NcclTransport(device, always=choice == "torch")
+        )
         name = self._general.exchange(secrets.token_hex(8).encode())[0].decode()
-        self._watchdog = order.Watchdog(self._trail, f"mylib/{name}")
+        self._watchdog = Watchdog(self._trail, f"mylib/{name}", self._general.is_busy)
         self._general.while_waiting = self._while_waiting
-        fast = shared.connect(self._general, self._while_waiting) if share_memory else None
+        shares = on_cpu and choice == "shared"
+        fast = shared.connect(self._general, self._while_waiting) if shares else None
         self.transport: Transport = fast or self._general
 
     def note(self, label: str) -> None:
@@ -63,18 +70,14 @@ class Group:
             self._trail.add(label)
             self._checked = label
         else:
+            self._successors[self._checked] = label
             self.exchange(label)
 
     def exchange(self, label: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload, once all have reached `label` by the same steps."""
         self._trail.add(label)
-        self._successors[self._checked] = label
         self._checked = label
-        self._watchdog.awaited = label
-        try:
-            return self._guarded(lambda: self._exchange(payload))
-        finally:
-            self._watchdog.awaited = None
+        return self._guarded(lambda: self._exchange(payload))
 
     def any(self, label: str, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Each flag that is set on some rank."""
@@ -92,6 +95,11 @@ class Group:
         """Overwrite a contiguous tensor with `source`'s. It follows a `check` or an `exchange`."""
         if self.size > 1 and tensor.numel():
             self._guarded(lambda: self._general.broadcast(tensor, source))
+
+    def read(self, tensor: Tensor) -> list[float]:
+        """Its values. Unlike torch's own wait for the device, this ends if a rank is lost."""
+        self._guarded(self._general.drain)
+        return tensor.tolist()
 
     def close(self) -> None:
         self._watchdog.stop()
@@ -123,16 +131,18 @@ class Group:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)
         self._waiting_since = time.monotonic()
+        self._watchdog.host_waits = True
         try:
             return action()
-        except OrderError as error:
-            self.failure = OrderError(*error.args)
-            raise
-        except PeerError as error:
-            self.failure = self._explain(error)
+        except (OrderError, PeerError) as error:
+            known = isinstance(error, OrderError)
+            self.failure = OrderError(*error.args) if known else self._explain(error)
+            self._general.abort()  # Or whatever next waits for the GPU would wait for ever.
             raise type(self.failure)(*self.failure.args) from None
+        finally:
+            self._watchdog.host_waits = False
 
-    def _explain(self, error: PeerError) -> Exception:
+    def _explain(self, error: Exception) -> Exception:
         if verdict := self._watchdog.last_verdict():
             return OrderError(verdict)
         ended = self._watchdog.ended_ranks()
@@ -157,23 +167,18 @@ def any_of(packed: Sequence[bytes], count: int) -> NDArray[np.bool_]:
     return np.unpackbits(union, count=count).astype(bool)
 
 
-_groups: dict[tuple[torch.device, bool], Group] = {}
+_groups: dict[tuple[torch.device, str], Group] = {}
 _world: weakref.ref[Any] | None = None
 
 
 def group_for(device: torch.device) -> Group:
     """The group that all engines on this device share, so that one trail covers them all."""
     global _world
-    choice = os.environ.get("MYLIB_TRANSPORT") or "shared"
-    if choice not in ("shared", "torch"):
-        raise ConfigError(
-            f"MYLIB_TRANSPORT is {choice!r}. Set it to 'torch' or 'shared', or unset it."
-        )
+    key = (device, chosen_transport())
     if _world is None or _world() is None or _world() is not dist.group.WORLD:
         _close_groups()  # They went with the default group that the user destroyed.
     join()
     _world = weakref.ref(dist.group.WORLD)
-    key = (device, choice == "shared" and device.type == "cpu")
     if key in _groups and _groups[key].failure is not None:
         _groups.pop(key).close()
     if key not in _groups:

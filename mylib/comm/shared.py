@@ -45,6 +45,7 @@ class _Collective:
 
 class SharedTransport:
     name = "shared memory"
+    sums_in_transit = False
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""How tensors move between ranks, and the general way to do it: torch.distributed."""
+"""How tensors move between ranks, and the way that works everywhere: gloo."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mylib import torch_versions
-from mylib.comm.world import TIMEOUT, loopback_when_local
+from mylib.comm.network import on_shared_interface
+from mylib.comm.world import TIMEOUT
 from mylib.errors import PeerError
 
 POLL_SECONDS = 0.1
@@ -28,6 +29,10 @@ class Transport(Protocol):
 
     name: str
 
+    @property
+    def sums_in_transit(self) -> bool:
+        """Whether `start_scatter` does the sum itself, and so in the dtype of what it is given."""
+
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Zeroed memory that this transport sends from at the least cost."""
 
@@ -35,9 +40,10 @@ class Transport(Protocol):
         """Fill `whole` with each rank's `shard`, which may be its own slice of `whole`."""
 
     def start_scatter(self, whole: Tensor, consume: Consumer) -> Work:
-        """Call `consume` with this rank's slice of each rank's `whole`, in rank order.
+        """A reduce-scatter: call `consume` with the terms of this rank's slice of the sum.
 
-        That happens between now and the end of `wait`, and the slices are valid only in the call.
+        They are that slice of each rank's `whole`, in rank order, or else their sum, which
+        overwrites `whole`. The call comes before `wait` ends, and they are valid only in it.
         """
 
     def exchange(self, frame: bytes) -> list[bytes]:
@@ -46,43 +52,49 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class TorchTransport:
-    """NCCL, RCCL or gloo, on groups of its own so that the user's collectives can't pair with it.
+class GlooTransport:
+    """On groups of its own, so that the user's collectives can't pair with it.
 
     `while_waiting` is called now and then during a long wait on the host, and may raise to end it.
     """
 
+    backend = "gloo"
+
     def __init__(self, device: torch.device) -> None:
+        self.name = f"torch.distributed ({self.backend})"
         self.while_waiting: Callable[[], None] = lambda: None
         self._device = device
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._on_host = device.type == "cpu"
+        self._alone = self._size == 1
         self._unfinished = 0
-        backend = "gloo" if self._on_host else "nccl"
-        self.name = f"torch.distributed ({backend})"
-        with loopback_when_local():
-            self._tensors = dist.new_group(backend=backend, timeout=TIMEOUT)
+        with on_shared_interface(torch_versions.default_store(), self._rank, self._size):
+            self._tensors = dist.new_group(backend=self.backend, timeout=TIMEOUT)
             self._frames = dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+    @property
+    def sums_in_transit(self) -> bool:
+        return self._device.type != "cpu" and not self._alone
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(numel, dtype=dtype, device=self._device)
 
     def start_gather(self, whole: Tensor, shard: Tensor) -> Work:
-        if not self._on_host and self._size > 1:
-            return self._track([torch_versions.start_all_gather(whole, shard, self._tensors)])
         # gloo's all-gather goes through a temporary copy of `whole`; broadcasts work in place.
         slices = whole.view(torch.uint8).chunk(self._size)
         if slices[self._rank].data_ptr() != shard.data_ptr():
             slices[self._rank].copy_(shard.view(torch.uint8))
-        sent = enumerate(slices if self._size > 1 else ())
+        sent = enumerate(() if self._alone else slices)
         return self._track(
             [dist.broadcast(part, rank, self._tensors, async_op=True) for rank, part in sent]
         )
 
     def start_scatter(self, whole: Tensor, consume: Consumer) -> Work:
-        if self._size == 1:
+        if self._alone:
             return self._track([], lambda: consume([whole]))
-        # All-to-all moves as many bytes as a reduce-scatter, and leaves the sum to be done in fp32.
+        if self.sums_in_transit:
+            ours = whole.view(self._size, -1)[self._rank]
+            return self._track([self._start_sum(whole, ours)], lambda: consume([ours]))
+        # gloo's reduce-scatter is an all-reduce. This moves half as much, and sums in fp32.
         received = torch.empty_like(whole)
         work = dist.all_to_all_single(
             received.view(torch.uint8), whole.view(torch.uint8), group=self._tensors, async_op=True
@@ -93,18 +105,33 @@ class TorchTransport:
         if self._size == 1:
             return [frame]
         ours = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
-        frames = [torch.empty_like(ours) for _ in range(self._size)]
+        frames = ours.new_empty(self._size, len(frame))
+        rows = list(frames) if self._rank == 0 else None
+        # gloo's all-gather is a ring, with a hop for each rank. This is one hop, and then a tree.
         self._unfinished += 1
-        self._wait_on_host(dist.all_gather(frames, ours, group=self._frames, async_op=True))
+        self._wait_on_host(dist.gather(ours, rows, 0, self._frames, async_op=True))
+        self._wait_on_host(dist.broadcast(frames, 0, self._frames, async_op=True))
         self._unfinished -= 1
-        return [received.numpy().tobytes() for received in frames]
+        return [received.tobytes() for received in frames.numpy()]
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        raw = tensor.detach().view(-1).view(torch.uint8)
-        staged = raw.to(self._device)
+        raw = staged = tensor.detach().view(-1).view(torch.uint8)
+        sends = self._rank == source
+        if raw.device != self._device:
+            staged = raw.to(self._device) if sends else torch.empty_like(raw, device=self._device)
         self._track([dist.broadcast(staged, source, self._tensors, async_op=True)]).wait()
-        if staged is not raw:
+        if staged is not raw and not sends:
             raw.copy_(staged)
+
+    def is_busy(self) -> bool:
+        """Whether a collective is unfinished on the device, where the host doesn't wait for it."""
+        return False
+
+    def drain(self) -> None:
+        """Wait until it isn't busy."""
+
+    def abort(self) -> None:
+        """End what the device is still waiting for, with garbage. No collective may follow."""
 
     def close(self) -> None:
         if self._unfinished:
@@ -113,13 +140,14 @@ class TorchTransport:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
         self._tensors = self._frames = None
 
+    def _start_sum(self, whole: Tensor, ours: Tensor) -> Any:
+        """Leave the ranks' sum in `ours`, a slice of `whole`."""
+        return dist.all_reduce(whole, group=self._tensors, async_op=True)
+
     def _track(self, works: list[Any], then: Callable[[], None] = lambda: None) -> Work:
         def finish() -> None:
             for work in works:
-                if self._on_host:
-                    self._wait_on_host(work)
-                else:
-                    work.wait()  # Orders the current stream; the host goes on.
+                self._wait_on_host(work)
             self._unfinished -= 1
             then()
 

@@ -1,60 +1,84 @@
 """This process's place among the ranks: its device, and torch.distributed's default group."""
 
 import atexit
-import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from mylib.errors import MylibError
+from mylib import torch_versions
+from mylib.comm.network import is_local_run, on_shared_interface
+from mylib.errors import ConfigError, MylibError
 
 TIMEOUT = timedelta(minutes=30)
 
 
+def chosen_transport() -> str:
+    choice = os.environ.get("MYLIB_TRANSPORT") or "shared"
+    if choice not in ("shared", "torch", "gloo"):
+        raise ConfigError(
+            f"MYLIB_TRANSPORT is {choice!r}. Set it to 'torch', 'shared' or 'gloo', or unset it."
+        )
+    return choice
+
+
 def local_device() -> torch.device:
-    """The GPU that LOCAL_RANK names, or the CPU where there is none. ROCm is "cuda" too."""
+    """The GPU that LOCAL_RANK names, or the CPU where there is none. ROCm is "cuda" too.
+
+    If no launcher has set that variable for several ranks, every rank must call this.
+    """
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    if "LOCAL_RANK" not in os.environ and _world_size() > 1:
+        join()
+        os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK") or str(_find_local_rank())
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    if index >= count:
+    if index >= count and chosen_transport() != "gloo":  # NCCL refuses two ranks on one GPU.
         raise MylibError(
             f"Local rank {index} has no GPU: this machine shows {count}. Start at most {count} "
             "ranks here, or set CUDA_VISIBLE_DEVICES to an empty string to train on the CPU."
         )
-    return torch.device("cuda", index)
+    return torch.device("cuda", index % count)
 
 
 def join(backend: str | None = None, timeout: timedelta = TIMEOUT) -> None:
     """Make the default group from torchrun's variables, or for one rank if there are none."""
     if dist.is_initialized():
         return
-    device = local_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    size = int(os.environ.get("WORLD_SIZE", "1"))
+    size, on_gpu = _world_size(), torch.cuda.is_available()
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if size > 1 and missing:
         raise MylibError(
             f"WORLD_SIZE is {size}, but {' and '.join(missing)} isn't set. Start the script with "
             "`mylib run` or torchrun, or unset WORLD_SIZE to train on one rank."
         )
+    backend = backend or ("nccl" if on_gpu and chosen_transport() != "gloo" else "gloo")
     rank = int(os.environ["RANK"]) if size > 1 else 0
-    with loopback_when_local():
-        dist.init_process_group(
-            backend,
-            store=_own_store(rank, size, timeout),
-            rank=rank,
-            world_size=size,
-            timeout=timeout,
-        )
+    store = _open_store(rank, size, timeout)
+    with on_shared_interface(store, rank, size):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
+    if on_gpu:
+        torch.cuda.set_device(local_device())
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _find_local_rank() -> int:
+    """As under `mp.spawn`: the GPU that the script chose, or else one in the order of the ranks."""
+    store, rank = torch_versions.default_store(), dist.get_rank()
+    visible = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "HIP", "ROCR")]
+    gpus = repr((socket.gethostname(), visible))
+    store.set(f"mylib/gpu/{rank}", f"{torch.cuda.current_device()} {gpus}")
+    posts = [store.get(f"mylib/gpu/{each}").decode().split(" ", 1) for each in range(_world_size())]
+    current = {each: int(index) for each, (index, theirs) in enumerate(posts) if theirs == gpus}
+    all_differ = len(set(current.values())) == len(current)
+    return current[rank] if all_differ else list(current).index(rank)
 
 
 def _leave() -> None:
@@ -64,12 +88,13 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def _own_store(rank: int, size: int, timeout: timedelta) -> dist.Store | None:
-    """A store that other machines can't reach, or None where torch's own should serve."""
+def _open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Other machines can't reach it, if all ranks are on this one."""
     if size == 1:
         return dist.HashStore()
-    if not _is_local_run() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return None
+    if not is_local_run() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        return dist.PrefixStore("default_pg", store)  # As torch does with a store that it shares.
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank > 0:
         return dist.TCPStore(host, port, size, False, timeout, use_libuv=False)
@@ -84,28 +109,3 @@ def _own_store(rank: int, size: int, timeout: timedelta) -> dist.Store | None:
     return dist.TCPStore(
         host, port, size, True, timeout, master_listen_fd=listener.detach(), use_libuv=False
     )
-
-
-def _is_local_run() -> bool:
-    host = os.environ.get("MASTER_ADDR")
-    if host is None:
-        return not dist.is_initialized() or dist.get_world_size() == 1
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-@contextmanager
-def loopback_when_local() -> Iterator[None]:
-    """Groups made in here listen on loopback alone, if all ranks are on this machine."""
-    unset = [
-        name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ
-    ]
-    names = unset if _is_local_run() else []
-    os.environ.update(dict.fromkeys(names, "lo" if sys.platform == "linux" else "lo0"))
-    try:
-        yield
-    finally:
-        for name in names:
-            del os.environ[name]

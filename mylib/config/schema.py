@@ -33,6 +33,7 @@ class Bf16(Block):
 
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_SHORT_DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "bfp16": "bf16", "float16": "fp16"}
 
 
 class TorchAutocast(Block):
@@ -114,6 +115,11 @@ class Keys(Block):
         None, "Micro-batches in an optimizer step. 1 unless the other two say otherwise.", gt=0
     )
     gradient_clipping: float = key(1.0, "Limit of the global gradient norm; 0 for none.", ge=0)
+    communication_data_type: Literal["fp32", "bf16", "fp16"] | None = key(
+        None,
+        "What GPUs send and sum gradients in: fp32, or 16 bits for half the bytes and a rounding "
+        "at each rank. CPUs always sum in fp32.",
+    )
     total_steps: int | None = key(
         None, "Optimizer steps that the run will take, for progress and schedules.", gt=0
     )
@@ -150,3 +156,9 @@ class Keys(Block):
     def _never(cls, value: Any) -> Any:
         # accelerate writes infinity here, which JSON can't hold.
         return 0 if value == math.inf else value
+
+    @field_validator("communication_data_type", mode="before")
+    @classmethod
+    def _short_name(cls, value: Any) -> Any:
+        name = str(value).lower().removeprefix("torch.")
+        return value and _SHORT_DTYPE_NAMES.get(name, name)

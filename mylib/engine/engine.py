@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from mylib import events, tracking
 from mylib.config import Config
 from mylib.config.memory import next_step
-from mylib.engine import startup, totals
+from mylib.engine import inputs, startup, totals
 from mylib.engine.loader import ShardedLoader
 from mylib.engine.meter import Meter, describe_breakdown
 from mylib.engine.saving import Saver
@@ -67,6 +67,8 @@ class Engine(nn.Module):
         self.saver.start()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device.type != "cpu":
+            args, kwargs = inputs.to_device((args, kwargs), self.device)
         if is_compiling():
             with self._autocast():
                 return self.module(*args, **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from mylib.errors import CheckpointError, MylibError
+from mylib.zero.markers import map_tensors
 
 Collate = Callable[[list[Any]], Any]
 
@@ -116,9 +117,10 @@ class ShardedLoader:
         # Neither the order nor DataLoader's seed may be drawn from torch's global generator.
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         size = len(self.dataset)
-        order = torch.randperm(size, generator=generator) if self.shuffle else torch.arange(size)
-        turns = torch.arange(-(-(size - start) // self.world_size))
-        mine = order[(start + self.rank + turns * self.world_size) % size]
+        turns = torch.arange(-(-(size - start) // self.world_size), device="cpu")
+        mine = (start + self.rank + turns * self.world_size) % size
+        if self.shuffle:
+            mine = torch.randperm(size, generator=generator, device="cpu")[mine]
         count = (len(mine) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
         loader = DataLoader(
             _Batches(self, mine, count),
@@ -126,10 +128,12 @@ class ShardedLoader:
             collate_fn=_unchanged,
             generator=generator,
             num_workers=self.num_workers,
-            pin_memory=self.pin_memory,
+            pin_memory=self.pin_memory and self.num_workers > 0,
         )
-        for number, batch in enumerate(loader, 1):
-            yield batch, number == count
+        with torch.device("cpu"):  # It draws its seed on the default device.
+            batches = iter(loader)
+        for number, batch in enumerate(batches, 1):
+            yield map_tensors(batch, _pinned) if self.pin_memory else batch, number == count
 
     def _streamed(self, start: int) -> Iterator[tuple[Any, bool]]:
         """Every rank reads the whole stream and keeps its turns."""
@@ -166,6 +170,11 @@ class _Batches(Dataset[Any]):
         if fetch_many := getattr(self._dataset, "__getitems__", None):
             return self._collate(fetch_many(indices))
         return self._collate([self._dataset[index] for index in indices])
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """DataLoader's own would refuse a dataset that is on the GPU."""
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
 
 
 def _unchanged(batch: Any) -> Any:

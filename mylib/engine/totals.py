@@ -1,4 +1,4 @@
-"""The one exchange before each update, and without offload the step's only wait for the device."""
+"""The one exchange before each update, and the step's only wait for the device's compute."""
 
 import math
 import struct
@@ -32,21 +32,25 @@ class Totals:
 def add_up(
     state: ZeroState, label: str, loss: Tensor | None, requests: Request, rate: float = 0.0
 ) -> Totals:
-    state.finish_gradients()
+    state.finish_local_sums()
     squares = state.gradients.sum_of_squares()
     loss = torch.full_like(squares, math.nan) if loss is None else loss.to(squares)
-    flags = np.concatenate([state.gradients.used, state.buffers.flags()])
-    ours = _NUMBERS.pack(*torch.stack([squares, loss]).tolist(), rate, requests)
+    parts = [state.gradients.used, state.buffers.flags(), state.reducer.flags()]
+    flags = np.concatenate(parts)
+    ours = _NUMBERS.pack(*state.group.read(torch.stack([squares, loss])), rate, requests)
     answers = state.group.exchange(label, ours + np.packbits(flags).tobytes())
     all_squares, losses, rates, asked = zip(*map(_NUMBERS.unpack_from, answers), strict=True)
     flags = any_of([answer[_NUMBERS.size :] for answer in answers], len(flags))
+    used, buffer_flags, late = np.split(flags, np.cumsum([len(part) for part in parts[:-1]]))
+    if state.reducer.catch_up(late):  # The norm has changed.
+        return add_up(state, label, loss, requests, rate)
     return Totals(
         scaled_norm=math.sqrt(sum(all_squares)),
         loss=sum(losses) / len(losses),
         rates=rates,
         requests=Request(int(np.bitwise_or.reduce(asked))),
-        used=flags[: len(state.specs)],
-        buffer_flags=flags[len(state.specs) :],
+        used=used,
+        buffer_flags=buffer_flags,
     )
 
 

@@ -164,7 +164,8 @@ class Access:
 
     def _has_gradient(self, index: int) -> bool:
         state = self._state
-        state.finish_gradients()
+        state.reducer.reduce_remainder()
+        state.group.read(state.gradients.sum_of_squares())  # They may be on their way to the host.
         used = state.group.any(f"the gradient of '{state.specs[index].name}'", state.gradients.used)
         return (
             bool(used[index])

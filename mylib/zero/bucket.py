@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from mylib.comm import Group, Pending, Work
 from mylib.errors import MylibError
 from mylib.torch_versions import edit_count
+from mylib.zero.copier import Copier
 from mylib.zero.layout import BucketLayout, ParameterSpec
-from mylib.zero.placement import Place
+from mylib.zero.placement import DiskArray, Place
 from mylib.zero.recycling import Recycler
 from mylib.zero.released import OnUse, nothing_like, ordinary_class, placeholder_class
 from mylib.zero.tiles import COMPUTE, MASTER, Shard, Tiler
@@ -50,6 +51,7 @@ class Bucket:
         self._recycler = recycler
         self._views: list[Tensor] = []
         self._arrival: Work | None = None
+        self._reading: tuple[Work, Tensor] | None = None
         self._stamps: list[tuple[int, int]] = []
         self._audits_left = 2
         self._classes = [ordinary_class(parameter) for parameter in self.parameters]
@@ -99,6 +101,8 @@ class Bucket:
         if (shard := array.view(Place.DEVICE)) is not None:
             return self._group.start_gather(whole, shard)
         ours = self.own_slice(whole)
+        if self._tiler.copier is not None:
+            return self._start_upload_and_gather(self._tiler.copier, whole, ours)
         fetch = array.start_read(0, ours, Place.DEVICE)
 
         def finish() -> None:
@@ -106,6 +110,21 @@ class Bucket:
             self._group.start_gather(whole, ours).wait()
 
         return Pending(finish)
+
+    def read_ahead(self) -> None:
+        """On a GPU, start to read a shard from disk, so that it can go up when it is prefetched."""
+        array, copier = self.shard.arrays[COMPUTE], self._tiler.copier
+        if copier is not None and isinstance(array, DiskArray) and self._reading is None:
+            [pinned] = copier.pinned([(self.shard.numel, array.dtype)])
+            self._reading = array.start_read(0, pinned, Place.HOST), pinned
+
+    def end_read_ahead(self) -> Tensor | None:
+        """What was read, if anything was. Call it before the shard changes."""
+        if self._reading is None:
+            return None
+        (reading, pinned), self._reading = self._reading, None
+        reading.wait()
+        return pinned
 
     def release(self) -> None:
         if self.presence is Presence.GATHERED:
@@ -178,6 +197,22 @@ class Bucket:
                         "follow. Change the parameter itself, under torch.no_grad(), or do it "
                         "inside `with engine.gathered():`."
                     )
+
+    def _start_upload_and_gather(self, copier: Copier, whole: Tensor, ours: Tensor) -> Work:
+        self.read_ahead()
+        from_disk = self.end_read_ahead()
+        source = self.shard.arrays[COMPUTE].view(Place.HOST) if from_disk is None else from_disk
+        assert source is not None
+        # A host that never waited could run ahead until it had the whole disk in pinned memory.
+        upload = copier.start_upload(ours, source, host_waits=from_disk is not None)
+        with copier.after_uploads():
+            gather = self._group.start_gather(whole, ours)
+
+        def finish() -> None:
+            upload.wait()
+            gather.wait()
+
+        return Pending(finish)
 
     def _await_arrival(self) -> None:
         if self._arrival is not None:

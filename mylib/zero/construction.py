@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,7 +21,7 @@ from mylib.comm import Group, group_for, local_device
 from mylib.config import Config
 from mylib.errors import ConfigError
 from mylib.ops.swap import ALIGNMENT, SwapFile
-from mylib.torch_versions import ignoring_subclasses, storage_is_shared
+from mylib.torch_versions import alias_of, ignoring_subclasses, storage_is_shared
 from mylib.zero import host_memory
 from mylib.zero.released import nothing_like, placeholder_class
 
@@ -83,11 +84,13 @@ class Lot:
                 )
                 self._unpark(parameter)
 
-    def discharge(self, parameter: nn.Parameter) -> None:
-        """Make it whole and ordinary for good."""
-        self.fetch([parameter])
+    def discharge(self, parameter: nn.Parameter) -> Tensor | None:
+        """Let go of it for good. If it is parked it stays empty, and its values are returned."""
+        parked = type(parameter) is not self._spots[parameter].original
+        values = self._gather(parameter) if parked else None
         del self._spots[parameter], _lots[parameter]
         self._whole = [entry for entry in self._whole if entry[0]() is not parameter]
+        return values
 
     def park_old(
         self, keep: Sequence[nn.Parameter] = (), incoming: int = 0, everything: bool = False
@@ -120,35 +123,45 @@ class Lot:
 
     def _park(self, parameter: nn.Parameter) -> None:
         spot, size = self._spots[parameter], self._slice_bytes(parameter)
-        raw = parameter.detach().contiguous().view(-1).view(torch.uint8)
-        self.group.exchange(f"the parking of a parameter of shape {tuple(parameter.shape)}")
-        self.group.broadcast(raw)
+        raw = parameter.detach().contiguous().view(-1).view(torch.uint8).cpu()
+        label = f"the parking of a parameter of shape {tuple(parameter.shape)}"
+        digest = xxhash.xxh3_128_digest(raw.numpy().data) if self.group.size > 1 else b""
+        if len(set(self.group.exchange(label, digest))) > 1:  # The ranks' seeds differ.
+            self.group.broadcast(raw)
         ours = raw[self.group.rank * size :][:size]
         if self.folder is None:
             spot.in_memory = host_memory.zeros([(size, torch.uint8)])[0][: len(ours)].copy_(ours)
         else:
             if spot.on_disk is None or spot.on_disk[2] < size:
                 spot.on_disk = self._reserve(self.folder, size)
-            spot.on_disk[0].start_write(ours.cpu(), spot.on_disk[1]).wait()
+            spot.on_disk[0].start_write(ours, spot.on_disk[1]).wait()
         parameter.data = nothing_like(parameter.shape, parameter.dtype, parameter.device)
         parameter.__class__ = placeholder_class(spot.original, _fetch)
 
     def _unpark(self, parameter: nn.Parameter) -> None:
-        spot, size = self._spots[parameter], self._slice_bytes(parameter)
-        self.group.exchange(f"the use of a parked parameter of shape {tuple(parameter.shape)}")
-        raw = host_memory.zeros([(parameter.numel() * parameter.element_size(), torch.uint8)])[0]
-        for rank, part in enumerate(raw.split(size)):
-            if rank == self.group.rank and spot.in_memory is not None:
-                part.copy_(spot.in_memory)
-            elif rank == self.group.rank and spot.on_disk is not None:
-                spot.on_disk[0].start_read(part, spot.on_disk[1]).wait()
-            self.group.broadcast(part, rank)
-        spot.in_memory = None
-        parameter.__class__ = spot.original
-        # A storage of its own: gloo's threads hold on to `raw` a while, and would pass for a view.
-        whole = torch.frombuffer(raw.numpy(), dtype=parameter.dtype)
-        parameter.data = whole.view(parameter.shape).to(parameter.device)
+        whole = self._gather(parameter).to(parameter.device)
+        parameter.__class__ = self._spots[parameter].original
+        # gloo's threads hold on to `whole` a while, which would pass for a view.
+        parameter.data = alias_of(whole)
         self._whole.append((weakref.ref(parameter), parameter.nbytes))
+
+    def _gather(self, parameter: nn.Parameter) -> Tensor:
+        """A parked parameter's values, on the ranks' device unless there is only one rank."""
+        spot, size, group = self._spots[parameter], self._slice_bytes(parameter), self.group
+        nbytes = parameter.numel() * parameter.element_size()
+        group.exchange(f"the use of a parked parameter of shape {tuple(parameter.shape)}")
+        raw, spot.in_memory = spot.in_memory, None
+        if raw is None:
+            assert spot.on_disk is not None
+            raw = host_memory.zeros([(size, torch.uint8)])[0][: max(nbytes - group.rank * size, 0)]
+            spot.on_disk[0].start_read(raw, spot.on_disk[1]).wait()
+        if group.size > 1:
+            whole = host_memory.scratch(group.size * size, torch.uint8, group.device)
+            ours = whole[group.rank * size :][:size]
+            ours[: len(raw)].copy_(raw)
+            group.start_gather(whole, ours).wait()
+            raw = whole
+        return raw[:nbytes].view(parameter.dtype).view(parameter.shape)
 
     def _reserve(self, folder: str, size: int) -> tuple[SwapFile, int, int]:
         if self._file is None or self._file_used + size > self._file.nbytes:

@@ -9,6 +9,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ class StateShape:
         }
 
 
+class _KeepsCounter(Exception):
+    pass
+
+
 def step_pieces(
     optimizer: Optimizer, pieces: Sequence[tuple[Group, Tensor, State]]
 ) -> tuple[Optimizer, list[State]]:
@@ -55,23 +60,27 @@ def step_pieces(
     return twin, [twin.state[tensor] for _, tensor, _ in pieces]
 
 
-def probe(optimizer: Optimizer, group: Group) -> StateShape:
+def probe(optimizer: Optimizer, group: Group, device: torch.device) -> StateShape:
+    """`device` is where the update will run."""
     name = type(optimizer).__name__
     if inner := [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]:
         raise _refusal(name, f"hands them to its own {type(inner[0]).__name__}")
     trial = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
     # A warm-up may start at 0, and a step this large stands out from rounding.
     trial |= {"lr": 0.1} if group.get("lr") is not None else {}
-    try:
-        with torch.random.fork_rng(devices=[]):
-            whole, state = _try(optimizer, trial, lambda matrix: [matrix])
-            pieces, _ = _try(optimizer, trial, lambda matrix: matrix.flatten().split([7, 17]))
-            labelled = [
-                _try(optimizer, trial, lambda matrix: [matrix], labels)[0]
-                for labels in _labels_in(group)
-            ]
-    except Exception as error:
-        raise _refusal(name, f"fails on a flat piece of one ({error})") from error
+    attempt = partial(_try, optimizer, trial, device)
+    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+        try:
+            whole, state = attempt(lambda matrix: [matrix])
+        except _KeepsCounter:
+            raise _refusal(name, "keeps a counter outside each parameter's state") from None
+        except Exception as error:
+            raise _failure(name, device, error) from error
+        try:
+            pieces, _ = attempt(lambda matrix: matrix.flatten().split([7, 17]))
+            labelled = [attempt(lambda matrix: [matrix], each)[0] for each in _labels_in(group)]
+        except Exception as error:
+            raise _refusal(name, f"fails on a flat piece of one ({error})") from error
     if not torch.allclose(whole, pieces, rtol=1e-5, atol=1e-6):
         raise _refusal(name, "gives another result on flat pieces than on a whole matrix")
     if not all(torch.equal(whole, each) for each in labelled):
@@ -99,26 +108,41 @@ def _labels_in(group: Group) -> set[Labels]:
     } - {()}
 
 
-def _try(optimizer: Optimizer, group: Group, cut: Any, labels: Labels = ()) -> tuple[Tensor, State]:
+def _try(
+    optimizer: Optimizer, group: Group, device: torch.device, cut: Any, labels: Labels = ()
+) -> tuple[Tensor, State]:
     generator = torch.Generator().manual_seed(0)
-    matrix = torch.randn(4, 6, generator=generator, dtype=torch.float32)
+
+    def random_matrix() -> Tensor:
+        return torch.randn(4, 6, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    matrix = random_matrix()
     vars(matrix).update(labels)
     tensors = list(cut(matrix))
     states: list[State] = [{} for _ in tensors]
     for _ in range(3):
-        grads = cut(torch.randn(4, 6, generator=generator, dtype=torch.float32))
+        grads = cut(random_matrix())
         for tensor, grad in zip(tensors, grads, strict=True):
             tensor.grad = grad
         pieces = [(group, *piece) for piece in zip(tensors, states, strict=True)]
         twin, states = step_pieces(optimizer, pieces)
         before, after = {**vars(optimizer), **group}, {**vars(twin), **twin.param_groups[0]}
         if any(_is_number(new) and new != before.get(key) for key, new in after.items()):
-            raise ValueError("it keeps a counter outside each parameter's state")
+            raise _KeepsCounter
     return matrix, states[0]
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _failure(name: str, device: torch.device, error: Exception) -> ConfigError:
+    cure = "It must be able to step tensors other than the model's, with no closure."
+    if device.type == "cpu" and torch.cuda.is_available():
+        cure += " If it runs only on GPUs, leave out zero_optimization.offload_optimizer."
+    elif device.type == "cpu":
+        cure += " If it runs only on GPUs, choose another optimizer for the CPU."
+    return ConfigError(f"{name} fails on a small matrix on {device} ({error}). {cure}")
 
 
 def _refusal(name: str, reason: str) -> ConfigError:

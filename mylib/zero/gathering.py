@@ -46,6 +46,7 @@ class Gatherer:
         """Give up prefetches that weren't needed. What follows a pass is not predicted."""
         self._previous = None
         for bucket in self._buckets:
+            bucket.end_read_ahead()
             if bucket.holds == 0 and bucket.presence is not Presence.RELEASED:
                 bucket.release()
 
@@ -61,7 +62,12 @@ class Gatherer:
         while self._budget and (successor := self._successors.get(label)):
             label, buckets = successor
             numel = sum(bucket.layout.numel for bucket in buckets)
-            if label in seen or (spent and spent + numel > self._budget):
+            if label in seen:
+                return
+            if spent and spent + numel > self._budget:
+                for bucket in buckets:
+                    if bucket.presence is Presence.RELEASED:
+                        bucket.read_ahead()
                 return
             self._start(buckets)
             spent += numel

@@ -3,6 +3,7 @@
 Reduction is additive, so a bucket may be reduced early, late or twice and the sum is the same.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
@@ -17,7 +18,7 @@ from mylib.torch_versions import ignoring_subclasses
 from mylib.zero.bucket import Bucket
 from mylib.zero.placement import Allocator, Place
 from mylib.zero.settings import Settings
-from mylib.zero.staging import Packing, Staging
+from mylib.zero.staging import Packing, staging_for
 from mylib.zero.tiles import GRAD, Tiler
 
 
@@ -43,8 +44,12 @@ class Gradients:
         self._stage = settings.stage
         self._allocator = allocator
         self._placement = settings.optimizer
-        self._tiler = Tiler(allocator, Place.DEVICE)
-        self._staging = Staging(self.buckets, group, settings.piece_numel)
+        self._staging = staging_for(self.buckets, group, settings)
+        # In stage 3 a unit's buckets come at once, and a GPU shouldn't wait to download them.
+        per_unit = Counter(bucket.layout.unit for bucket in self.buckets)
+        burst = max(per_unit.values(), default=0) if allocator.copier and self._stage == 3 else 0
+        self._tiler = Tiler(allocator, Place.DEVICE, behind=burst)
+        self._set_aside: dict[Bucket, list[Tensor | None]] = {}
         self._spreading: list[Work] = []
         self._wholes: dict[Bucket, Packing] = {}
         self._members = {
@@ -77,7 +82,11 @@ class Gradients:
         """Whether this rank has gradients for the bucket that no reduction has taken."""
         with ignoring_subclasses():
             unpacked = any(parameter.grad is not None for parameter in bucket.parameters)
-        return unpacked or self.contents[bucket] is Contents.LOCAL
+        return unpacked or bucket in self._set_aside or self.contents[bucket] is Contents.LOCAL
+
+    def set_aside(self, bucket: Bucket) -> None:
+        """Take the gradients out of `.grad`, to go with the bucket's next reduction."""
+        self._set_aside[bucket] = self._take_gradients(bucket)
 
     def accumulate_locally(self, bucket: Bucket) -> None:
         add = self.contents[bucket] is Contents.LOCAL
@@ -88,17 +97,21 @@ class Gradients:
         """A collective. A parameter with no gradient on this rank contributes zeros."""
         self._group.note(f"the reduction of {bucket.label}")
         again = self.contents[bucket] is Contents.REDUCED
-        staged = again or self._stage >= 2
         pieces = self._staging.pieces[bucket]
-        if not staged:
+        whole = self._wholes[bucket].flat if self._stage < 2 else None
+        if whole is not None and not again and whole.dtype == self._staging.dtype_for(whole.dtype):
             self.accumulate_locally(bucket)
-            pieces = [range(pieces[-1].stop)]
-        flats = self._stage_pieces(bucket) if staged else [self._wholes[bucket].flat]
+            pieces, flats = [range(pieces[-1].stop)], iter([whole])
+        else:
+            flats = self._pack(bucket)
         for number, (piece, flat) in enumerate(zip(pieces, flats, strict=True)):
-            add_up = partial(self._add_up, bucket, number, piece, again)
+            scale = 1 / self._group.size
+            if flat.dtype is torch.float16 and self._group.transport.sums_in_transit:
+                flat, scale = flat.mul_(scale), 1.0  # The sum could overflow where the mean won't.
+            add_up = partial(self._add_up, bucket, number, piece, again, scale)
             spreads = self._stage == 0 and piece is pieces[-1]
             then = partial(self._start_spreading, bucket) if spreads else None
-            self._staging.hold(self._group.start_scatter(flat, add_up), staged=staged, then=then)
+            self._staging.hold(self._group.start_scatter(flat, add_up), flat, then)
         self.contents[bucket] = Contents.REDUCED
 
     def finish_reductions(self) -> None:
@@ -121,6 +134,7 @@ class Gradients:
     def clear(self) -> None:
         self.contents = dict.fromkeys(self.buckets, Contents.EMPTY)
         self.used[:] = False
+        self._set_aside.clear()
         self._squares.zero_()
 
     def free(self) -> None:
@@ -146,28 +160,39 @@ class Gradients:
                 grad, parameter.grad = parameter.grad, None
                 grads.append(grad.to_dense() if grad is not None and grad.is_sparse else grad)
         self.used[self._members[bucket]] |= [grad is not None for grad in grads]
-        return grads
+        earlier = self._set_aside.pop(bucket, None)
+        return grads if earlier is None else list(map(_sum_of, earlier, grads))
 
-    def _stage_pieces(self, bucket: Bucket) -> Iterator[Tensor]:
-        """Each is packed when it is asked for, as the ring has room for only a few."""
+    def _pack(self, bucket: Bucket) -> Iterator[Tensor]:
+        """Each piece is packed when it is asked for, as there is room for only a few."""
         pieces = self._staging.pieces[bucket]
-        if len(pieces) == 1:
-            packing = self._staging.take(bucket)
-            packing.fill(self._take_gradients(bucket), add=False)
-            yield packing.flat
-            return
-        members = zip(bucket.layout.members, self._take_gradients(bucket), strict=True)
-        grads = {one.parameter: g.detach().reshape(-1) for one, g in members if g is not None}
+        grads: Sequence[Tensor | None]
+        if self.contents[bucket] is Contents.LOCAL:
+            self.accumulate_locally(bucket)
+            grads = self._wholes[bucket].views
+        else:
+            grads = self._take_gradients(bucket)
+        if len(pieces) > 1:
+            grads = [None if grad is None else grad.contiguous() for grad in grads]
         for piece in pieces:
-            yield self._staging.take_piece(bucket, piece, grads)
+            flat = self._staging.pack(bucket, piece, grads)
+            if piece is pieces[-1]:
+                del grads  # Autograd's tensors go before the reduction allocates anything.
+            yield flat
 
     def _add_up(
-        self, bucket: Bucket, number: int, piece: range, again: bool, sources: Sequence[Tensor]
+        self,
+        bucket: Bucket,
+        number: int,
+        piece: range,
+        again: bool,
+        scale: float,
+        sources: Sequence[Tensor],
     ) -> None:
         add_up = partial(
             ops.reduce,
             sources,
-            scale=1 / self._group.size,
+            scale=scale,
             accumulate=again,
             squares=self._squares_of[bucket][number : number + 1],
         )
@@ -181,3 +206,9 @@ class Gradients:
         """In stage 0 every rank updates everything, so it needs the others' slices too."""
         whole = self._wholes[bucket].flat
         self._spreading.append(self._group.start_gather(whole, bucket.own_slice(whole)))
+
+
+def _sum_of(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.float() + second

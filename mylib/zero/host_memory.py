@@ -31,6 +31,13 @@ def zeros(shapes: Sequence[tuple[int, torch.dtype]]) -> list[Tensor]:
     ]
 
 
+def scratch(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for a moment. On the host it is mapped, and so leaves no hole in glibc's heap."""
+    if device.type == "cpu" and numel:
+        return zeros([(numel, dtype)])[0]
+    return torch.empty(numel, dtype=dtype, device=device)
+
+
 def prefer_huge_pages(tensor: Tensor) -> None:
     """For a tensor that is yet to be written. glibc maps a large one afresh, in small pages."""
     if tensor.nbytes >= _ALWAYS_MAPPED and tensor.device.type == "cpu" and sys.platform == "linux":

@@ -62,16 +62,17 @@ class MemoryArray:
         assert self.copier is not None
         run = self.tensor[start : start + len(target)]
         if side is Place.HOST:
-            return self.copier.start_download(target, run)
+            return self.copier.start_download(target, run, host_waits=True)
         # The host next writes this array in the update, which follows a wait for the device.
-        return self.copier.start_upload(target, run, reuse_source=False)
+        return self.copier.start_upload(target, run, host_waits=False)
 
     def start_write(self, start: int, source: Tensor, side: Place) -> Work:
         assert self.copier is not None
         run = self.tensor[start : start + len(source)]
         if side is Place.HOST:
-            return self.copier.start_upload(run, source, reuse_source=True)
-        return self.copier.start_download(run, source)
+            return self.copier.start_upload(run, source, host_waits=True)
+        # The host next reads this array in the update, which follows a wait for the device.
+        return self.copier.start_download(run, source, host_waits=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,19 +89,19 @@ class DiskArray:
         position, copier = self.offset + start * self.dtype.itemsize, self.copier
         if copier is None or side is Place.HOST:
             return self.file.start_read(target, position)
-        bounce = copier.pinned(len(target), self.dtype)
+        [bounce] = copier.pinned([(len(target), self.dtype)])
         return Relay(
             self.file.start_read(bounce, position),
-            lambda: copier.start_upload(target, bounce, reuse_source=True),
+            lambda: copier.start_upload(target, bounce, host_waits=True),
         )
 
     def start_write(self, start: int, source: Tensor, side: Place) -> Work:
         position = self.offset + start * self.dtype.itemsize
         if self.copier is None or side is Place.HOST:
             return self.file.start_write(source, position)
-        bounce = self.copier.pinned(len(source), self.dtype)
+        [bounce] = self.copier.pinned([(len(source), self.dtype)])
         return Relay(
-            self.copier.start_download(bounce, source),
+            self.copier.start_download(bounce, source, host_waits=True),
             lambda: self.file.start_write(bounce, position),
         )
 
@@ -171,5 +172,5 @@ class Allocator:
         if self.copier is not None and place is Place.DEVICE:
             return [torch.zeros(numel, dtype=dtype, device=self.device) for numel, dtype in shapes]
         if self.copier is not None and pin:
-            return [self.copier.pinned(numel, dtype) for numel, dtype in shapes]
+            return self.copier.pinned(shapes)
         return host_memory.zeros(shapes)

@@ -1,14 +1,18 @@
 """When each bucket's gradients are reduced during a backward pass.
 
 Below stage 3 the buckets go in one fixed order, each as soon as this rank expects nothing more for
-it, so ranks may take different branches. In stage 3 the gatherer says when. Either way, the ranks
-then tell one another which buckets still have gradients, and reduce those once more.
+it, so ranks may take different branches. In stage 3 the gatherer says when.
+
+A gradient is late if it misses its bucket's turn, as those of stage 3's root always do. Buckets
+that were late on any rank in the last step are reduced at the end of each pass. Other late
+gradients are set aside until the step's exchange, so that a pass needs none of its own.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mylib.comm import Group
@@ -26,7 +30,9 @@ class Reducer:
         self._buckets = gradients.buckets
         self._communicating = False
         self._order = list(reversed(range(len(self._buckets)))) if stage < 3 else []
-        self._learning = stage < 3
+        self._learning = True
+        self._late = np.zeros(len(self._buckets), dtype=bool)  # On this rank, in this step.
+        self._expected_late = self._late.copy()  # The same on every rank.
         self._next = 0
         self._arrivals = [0] * len(self._buckets)
         self._expected = [len(bucket.parameters) for bucket in self._buckets]
@@ -62,20 +68,47 @@ class Reducer:
         self._advance(force=True)
         known = self._expected if self._counted else self._arrivals
         self._expected, self._counted = list(map(max, known, self._arrivals)), True
-        if self._communicating:
+        if not self._communicating:
+            for bucket in filter(self._gradients.waiting_in, self._buckets):
+                self._gradients.accumulate_locally(bucket)
+            return
+        self._late |= self._waiting()
+        if self._learning:
             self.reduce_remainder()
             return
+        self._group.check("the end of engine.backward()")
+        self._reduce_flagged(self._expected_late)
         for bucket in filter(self._gradients.waiting_in, self._buckets):
-            self._gradients.accumulate_locally(bucket)
+            self._gradients.set_aside(bucket)
+
+    def flags(self) -> NDArray[np.bool_]:
+        """For each bucket whether it was late, and then whether it still has gradients waiting."""
+        return np.concatenate([self._late, self._waiting()])
+
+    def catch_up(self, flags: NDArray[np.bool_]) -> bool:
+        """Given the `flags` that are set on any rank, reduce what is waiting. Says if any was."""
+        self._expected_late, waiting = flags.reshape(2, -1)
+        self._reduce_flagged(waiting)
+        return bool(waiting.any())
 
     def reduce_remainder(self) -> None:
-        self._gradients.finish_reductions()
-        waiting = [self._gradients.waiting_in(bucket) for bucket in self._buckets]
-        flags = self._group.any("the end of engine.backward()", np.array(waiting, dtype=bool))
-        self.reduce([bucket for bucket, flag in zip(self._buckets, flags, strict=True) if flag])
-        self._gradients.finish_reductions()
-        if self._learning:
+        """The same, with an exchange of its own."""
+        self.catch_up(self._group.any("the last reductions of a backward pass", self.flags()))
+        if self._learning and not self.running:
             self._learn_order()
+
+    def end_step(self) -> None:
+        self._late[:] = False
+
+    def _waiting(self) -> NDArray[np.bool_]:
+        return np.array([self._gradients.waiting_in(each) for each in self._buckets], dtype=bool)
+
+    def _reduce_flagged(self, flags: NDArray[np.bool_]) -> None:
+        chosen = [bucket for bucket, flag in zip(self._buckets, flags, strict=True) if flag]
+        if self._stage < 2:
+            self._gradients.finish_reductions()  # They work in place, where a second one adds.
+        self.reduce(chosen)
+        self._gradients.finish_reductions()
 
     def _arrived(self, index: int) -> None:
         if not self.running:

@@ -14,12 +14,14 @@ from mylib.zero.placement import Place, Placement
 # a GPU bucket should fill the link, and still leave some backward pass to overlap with.
 _CPU_BUCKET_NUMEL = 1 << 22
 _GPU_BUCKET_NUMEL = 1 << 25
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Settings:
     stage: int
     dtype: torch.dtype | None  # None leaves each parameter its own.
+    reduction_dtype: torch.dtype  # For a transport that does the sum itself.
     bucket_numel: int
     piece_numel: int  # A bucket of twice this or more, for one large parameter, goes in pieces.
     prefetch_numel: int
@@ -43,6 +45,7 @@ class Settings:
         return cls(
             stage=zero.stage,
             dtype=_compute_dtype(config),
+            reduction_dtype=_DTYPES[config.communication_data_type or "fp32"],
             bucket_numel=min(zero.reduce_bucket_size, most),
             piece_numel=most,
             # On a CPU the same cores move the data, so more than one unit ahead only takes memory.

@@ -1,7 +1,7 @@
-"""The ring that gradients are packed into on their way to other ranks, and the work in flight."""
+"""The buffers that gradients are packed into for other ranks, and the work in flight."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
@@ -12,8 +12,9 @@ from mylib.comm import Group, Work
 from mylib.torch_versions import add_each, copy_each, zero_each
 from mylib.zero.bucket import Bucket
 from mylib.zero.layout import PARAMETER_ALIGNMENT
+from mylib.zero.settings import Settings
 
-MAX_IN_FLIGHT = 3
+BUCKETS_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -47,74 +48,63 @@ class Packing:
 @dataclass(frozen=True)
 class _Flight:
     work: Work
-    occupies: range
+    sent: Tensor
     then: Callable[[], None] | None
 
 
 class Staging:
-    """Which work is finished when depends on sizes alone, so it is the same on every rank."""
+    """Hands out buffers, and finishes the oldest reductions to keep within a window of bytes.
 
-    def __init__(self, buckets: Sequence[Bucket], group: Group, piece_numel: int) -> None:
-        # Ranges of a rank's slice. A piece of a bucket is that range of every rank's.
-        self.pieces = {each: _cut(each.layout.numel, group.size, piece_numel) for each in buckets}
-        sizes = [
-            len(piece) * group.size * bucket.layout.dtype.itemsize
-            for bucket, pieces in self.pieces.items()
-            for piece in pieces
-        ] or [0]
-        # Ordinary buckets stay within the window, which keeps them in cache.
-        self._window = min(sum(sizes), MAX_IN_FLIGHT * median_high(sizes))
-        self._capacity = max(self._window, *sizes)
+    Which work is finished when depends on sizes alone, so it is the same on every rank.
+    """
+
+    # Ranges of a rank's slice. A piece of a bucket is that range of every rank's.
+    pieces: dict[Bucket, list[range]]
+    _window: int
+
+    def __init__(self, group: Group, settings: Settings) -> None:
         self._group = group
-        self._ring: Tensor | None = None
-        self._taken = range(0)
-        self._packings: dict[Bucket, tuple[int, Packing]] = {}
+        self._wire_dtype = settings.reduction_dtype if group.transport.sums_in_transit else None
         self._flights: deque[_Flight] = deque()
 
-    def take(self, bucket: Bucket) -> Packing:
-        """Room for one bucket, to be followed by `hold(work, staged=True)`."""
-        ring, room = self._make_room(bucket.layout.numel * bucket.layout.dtype.itemsize)
-        if self._packings.get(bucket, (None,))[0] != room.start:
-            flat = ring[room].view(bucket.layout.dtype)
-            self._packings[bucket] = (room.start, Packing.over(flat, bucket))
-        return self._packings[bucket][1]
+    def dtype_for(self, gradients: torch.dtype) -> torch.dtype:
+        """The dtype that they travel in."""
+        return self._wire_dtype or gradients
 
-    def take_piece(self, bucket: Bucket, piece: range, grads: Mapping[int, Tensor]) -> Tensor:
-        """The same for a piece, filled from flat gradients by their parameters' indices."""
+    def pack(self, bucket: Bucket, piece: range, grads: Sequence[Tensor | None]) -> Tensor:
+        """To be followed by `hold`. None counts as zeros, and a piece needs contiguous tensors."""
         layout, ranks = bucket.layout, self._group.size
-        ring, room = self._make_room(len(piece) * ranks * layout.dtype.itemsize)
-        flat = ring[room].view(layout.dtype)
-        for rank, run in enumerate(flat.chunk(ranks)):
-            start = rank * layout.numel // ranks + piece.start
-            present = [s for s in layout.segments(start, start + len(run)) if s.parameter in grads]
-            if sum(segment.length for segment in present) < len(run):
-                run.zero_()
-            for segment in present:
-                segment.of(run).copy_(grads[segment.parameter][segment.start :][: segment.length])
+        flat = self._take(len(piece) * ranks, self.dtype_for(layout.dtype))
+        if len(flat) == layout.numel:
+            self._packing(flat, bucket).fill(grads, add=False)
+            return flat
+        rows, length = flat.view(ranks, -1), layout.numel // ranks
+        zero = flat.new_zeros(())
+        for gap in layout.padding():
+            _copy_columns(rows, length, piece, gap.start, zero.expand(gap.stop - gap.start))
+        for member, grad in zip(layout.members, grads, strict=True):
+            source = zero.expand(member.length) if grad is None else grad.detach().view(-1)
+            _copy_columns(rows, length, piece, member.offset, source)
         return flat
 
-    def hold(self, work: Work, *, staged: bool, then: Callable[[], None] | None = None) -> None:
-        self._flights.append(_Flight(work, self._taken if staged else range(0), then))
-        while len(self._flights) > MAX_IN_FLIGHT:
-            self._finish_oldest()
+    def hold(self, work: Work, sent: Tensor, then: Callable[[], None] | None = None) -> None:
+        self._flights.append(_Flight(work, sent, then))
 
     def finish(self) -> None:
         while self._flights:
             self._finish_oldest()
-        self._taken = range(0)
 
     def free(self) -> None:
-        self._ring = None
-        self._packings.clear()
+        """Let go of the memory that is kept between steps."""
 
-    def _make_room(self, nbytes: int) -> tuple[Tensor, slice]:
-        if self._ring is None:
-            self._ring = self._group.transport.allocate(self._capacity, torch.uint8)
-        start = self._taken.stop if self._taken.stop + nbytes <= self._window else 0
-        self._taken = range(start, start + nbytes)
-        while any(_overlap(flight.occupies, self._taken) for flight in self._flights):
-            self._finish_oldest()  # Other ranks may still be reading that part of the ring.
-        return self._ring, slice(start, start + nbytes)
+    def _take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def _packing(self, flat: Tensor, bucket: Bucket) -> Packing:
+        return Packing.over(flat, bucket)
+
+    def _bytes_of(self, bucket: Bucket, numel: int) -> int:
+        return numel * self.dtype_for(bucket.layout.dtype).itemsize
 
     def _finish_oldest(self) -> None:
         flight = self._flights.popleft()
@@ -123,13 +113,122 @@ class Staging:
             flight.then()
 
 
-def _cut(numel: int, ranks: int, piece_numel: int) -> list[range]:
-    length = numel // ranks
-    if numel < 2 * piece_numel:
+class RingStaging(Staging):
+    """For a CPU: one small ring, which stays in cache and costs no page faults."""
+
+    def __init__(self, buckets: Sequence[Bucket], group: Group, settings: Settings) -> None:
+        super().__init__(group, settings)
+        self.pieces = {each: _cut(each, group.size, settings.piece_numel) for each in buckets}
+        sizes = [
+            self._bytes_of(bucket, len(piece) * group.size)
+            for bucket, pieces in self.pieces.items()
+            for piece in pieces
+        ] or [0]
+        self._window = min(sum(sizes), BUCKETS_IN_FLIGHT * median_high(sizes))
+        self._capacity = max(self._window, *sizes)
+        self._ring: Tensor | None = None
+        self._end = 0
+        self._packings: dict[Bucket, Packing] = {}
+
+    def hold(self, work: Work, sent: Tensor, then: Callable[[], None] | None = None) -> None:
+        super().hold(work, sent, then)
+        while len(self._flights) > BUCKETS_IN_FLIGHT:
+            self._finish_oldest()
+
+    def finish(self) -> None:
+        super().finish()
+        self._end = 0
+
+    def free(self) -> None:
+        self._ring = None
+        self._packings.clear()
+
+    def _take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if self._ring is None:
+            self._ring = self._group.transport.allocate(self._capacity, torch.uint8)
+        nbytes = numel * dtype.itemsize
+        start = self._end if self._end + nbytes <= self._window else 0
+        self._end = start + nbytes
+        flat = self._ring[start : self._end].view(dtype)
+        while any(_overlap(flight.sent, flat) for flight in self._flights):
+            self._finish_oldest()  # Other ranks may still be reading that part of the ring.
+        return flat
+
+    def _packing(self, flat: Tensor, bucket: Bucket) -> Packing:
+        known = self._packings.get(bucket)
+        if known is None or known.flat.data_ptr() != flat.data_ptr():
+            self._packings[bucket] = Packing.over(flat, bucket)
+        return self._packings[bucket]
+
+
+class GpuStaging(Staging):
+    """Buffers come from torch's allocator, so that the forward pass has their memory.
+
+    Gradients come in bursts: a bucket or, in stage 3, a unit. The window holds a whole burst, or
+    its start would be waited for before the next layer's backward pass had been queued.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket], group: Group, settings: Settings) -> None:
+        super().__init__(group, settings)
+        sizes = {each: self._bytes_of(each, each.layout.numel) for each in buckets}
+        bursts: Counter[object] = Counter()
+        for bucket, nbytes in sizes.items():
+            bursts[bucket.layout.unit if settings.stage == 3 else bucket] += nbytes
+        # The two largest may be the embedding and the output layer, which are sent in pieces.
+        burst = min((nbytes for _, nbytes in bursts.most_common(3)), default=0)
+        usual = [self._bytes_of(b, min(b.layout.numel, settings.piece_numel)) for b in buckets]
+        self._window = max(burst, BUCKETS_IN_FLIGHT * median_high(usual or [0]))
+        self.pieces = {
+            bucket: _cut(bucket, group.size, settings.piece_numel)
+            if nbytes > self._window
+            else [range(bucket.layout.numel // group.size)]
+            for bucket, nbytes in sizes.items()
+        }
+        if self._wire_dtype is None:  # One rank sends nothing, and has nothing to overlap.
+            self._window = 0
+
+    def hold(self, work: Work, sent: Tensor, then: Callable[[], None] | None = None) -> None:
+        self._make_room(sent.nbytes)
+        super().hold(work, sent, then)
+
+    def _take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        self._make_room(numel * dtype.itemsize)
+        return torch.empty(numel, dtype=dtype, device=self._group.device)
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._flights and sum(f.sent.nbytes for f in self._flights) + nbytes > self._window:
+            self._finish_oldest()
+
+
+def staging_for(buckets: Sequence[Bucket], group: Group, settings: Settings) -> Staging:
+    return (RingStaging if group.device.type == "cpu" else GpuStaging)(buckets, group, settings)
+
+
+def _cut(bucket: Bucket, ranks: int, piece_numel: int) -> list[range]:
+    length = bucket.layout.numel // ranks
+    if bucket.layout.numel < 2 * piece_numel:
         return [range(length)]
     step = max(piece_numel // ranks // PARAMETER_ALIGNMENT, 1) * PARAMETER_ALIGNMENT
     return [range(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _overlap(first: range, second: range) -> bool:
-    return max(first.start, second.start) < min(first.stop, second.stop)
+def _copy_columns(rows: Tensor, length: int, columns: range, offset: int, source: Tensor) -> None:
+    """Fill `rows` with some columns of a bucket, seen as a row of `length` for each rank.
+
+    `source` is the bucket's elements from `offset` on. The rows that it covers take one strided
+    copy however many they are, and the rows where it begins and ends take one each.
+    """
+    width, shift = len(columns), columns.start - offset
+    first, stop = -(shift // length), (len(source) - width - shift) // length + 1
+    if first < stop:
+        rows[first:stop].copy_(source[first * length + shift :].unfold(0, width, length))
+    for row in (first - 1, max(first, stop)):
+        start = row * length + shift
+        low, high = max(start, 0), min(start + width, len(source))
+        if low < high:
+            rows[row, low - start : high - start].copy_(source[low:high])
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    starts = first.data_ptr(), second.data_ptr()
+    return max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes)

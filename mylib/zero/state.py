@@ -25,6 +25,7 @@ from mylib.zero.gradients import Contents, Gradients
 from mylib.zero.inventory import take_inventory
 from mylib.zero.layout import lay_out
 from mylib.zero.lease import Lease
+from mylib.zero.overlap import GatherOverlap
 from mylib.zero.placement import Allocator, Place
 from mylib.zero.recycling import Recycler
 from mylib.zero.reduction import Reducer
@@ -41,6 +42,7 @@ class ZeroState:
         self.settings = settings = Settings.of(config, group.device)
         self.retired = False
         self._follower: Follower | None = None
+        self._overlap: GatherOverlap | None = None
         handover.warn_of_kept_views(model)
         handover.take_over(model, optimizer)
         on_disk = settings.parameters.place is Place.DISK
@@ -60,20 +62,17 @@ class ZeroState:
         on_device = settings.optimizer.place is Place.DEVICE
         self.tiler = Tiler(allocator, Place.DEVICE if on_device else Place.HOST)
         self.updater = Updater(optimizer, self.specs, self.tiler, group)
-        shards = assembly.make_shards(layouts, self.updater.state_keys, settings, allocator, group)
+        shards = assembly.make_shards(layouts, settings, allocator, group)
         recycler, refuse = Recycler(layouts, group.device, frugal=on_disk), owners.refuse_released
         self.buckets = [
             Bucket(shard, self.parameters, self.specs, group, self.tiler, recycler, refuse)
             for shard in shards
         ]
         self.gradients = Gradients(self.buckets, len(self.specs), group, allocator, settings)
-        self.gradients.allocate(accumulating=settings.accumulating)
         self.access = Access(self)
 
         owners.states[self] = None
-        for bucket in self.buckets:
-            assembly.move_in(bucket, settings.stage, allocator, self.tiler, group)
-        self.publish()
+        self._move_in(allocator)
         self._move_in_the_rest()
         self.buffers = Buffers(model, group)
         self.sync_buffers()
@@ -86,14 +85,16 @@ class ZeroState:
             self.lease = Lease(optimizer, trained, self.specs, self.updater, self.tiler.side)
         with ignoring_subclasses():
             self._tied = tied_embeddings.find_tied(model)
-        self._reducer = Reducer(self.gradients, group, settings.stage)
+        self.reducer = Reducer(self.gradients, group, settings.stage)
         if settings.stage == 3:
             gatherer = Gatherer(self.buckets, group, settings.prefetch_numel)
-            self._follower = Follower(self.units, self.buckets, gatherer, self._reducer, group)
+            self._follower = Follower(self.units, self.buckets, gatherer, self.reducer, group)
+        elif settings.stage > 0 and group.transport.sums_in_transit:
+            self._overlap = GatherOverlap(model, self.gradients.buckets, group.device)
 
     def backward(self, loss: Tensor, *, last: bool, retain_graph: bool) -> None:
         """When this returns, the gradients are in the buckets and no longer in `.grad`."""
-        self._reducer.start(last=last)
+        self.reducer.start(last=last)
         try:
             with ExitStack() as stack:
                 for state in owners.states:
@@ -103,16 +104,16 @@ class ZeroState:
                 stack.enter_context(tied_embeddings.adding_rows(loss, self._tied))
                 loss.backward(retain_graph=retain_graph)
         finally:
-            self._reducer.running = False
-        self._reducer.finish()
+            self.reducer.running = False
+        self.reducer.finish()
         with ignoring_subclasses():
             for index in self._inventory.unowned:
                 self.parameters[index].grad = None
 
-    def finish_gradients(self) -> None:
+    def finish_local_sums(self) -> None:
         """Reduce what stages 0 and 1 have only summed locally, if the update came unannounced."""
         if Contents.LOCAL in self.gradients.contents.values():
-            self._reducer.reduce_remainder()
+            self.reducer.reduce_remainder()
 
     def has_loose_gradients(self) -> bool:
         with ignoring_subclasses():
@@ -132,6 +133,7 @@ class ZeroState:
     def update(self, used: NDArray[np.bool_], grad_scale: float) -> None:
         """`used` marks the parameters that had a gradient on any rank."""
         self._check_still_frozen()
+        self._finish_gathers()
         for bucket in self.buckets:
             bucket.audit()
         reduced = [
@@ -141,7 +143,11 @@ class ZeroState:
         if self.lease is not None:
             self.lease.announce_step()
             self.updater.apply([bucket.shard for bucket in reduced], used, grad_scale)
-        self.publish(reduced)
+        if self._overlap is None:
+            self.publish(reduced)
+        else:
+            self._overlap.publish(reduced)
+        self.reducer.end_step()
 
     def settle(self, buckets: Sequence[Bucket] | None = None) -> None:
         """Make the shards the only truth about the weights, before they are read or changed."""
@@ -154,6 +160,7 @@ class ZeroState:
             self._follower.recover()
 
     def adopt_edits(self, buckets: Sequence[Bucket] | None = None) -> None:
+        self._finish_gathers()
         for bucket in self.buckets if buckets is None else buckets:
             if bucket.presence is Presence.GATHERED:
                 bucket.adopt_edits()
@@ -176,6 +183,7 @@ class ZeroState:
         self, parameters: Sequence[Tensor] | None = None, source: int | None = None
     ) -> Iterator[None]:
         """Edits are kept: `source`'s, or else each rank's to the part that it owns."""
+        self._finish_gathers()
         buckets = self.buckets if parameters is None else self.access.buckets_of(parameters)
         label = (
             "engine.gathered()" if parameters is None else f"the gathering of {buckets[0].label}"
@@ -189,7 +197,10 @@ class ZeroState:
 
     def drop_training_state(self) -> None:
         """Keep only the weights, so that the model can still be run and saved."""
-        self._reducer.close()
+        self.reducer.close()
+        if self._overlap is not None:
+            self._overlap.close()
+            self._overlap = None
         if self.lease is not None:
             self.lease.end()
             self.lease = None
@@ -218,6 +229,34 @@ class ZeroState:
                 f"{answers[odd[0]].decode()}. Every rank must give initialize the same model, "
                 "optimizer groups and config."
             )
+
+    def _finish_gathers(self) -> None:
+        if self._overlap is not None:
+            self._overlap.finish()
+
+    def _move_in(self, allocator: Allocator) -> None:
+        """Allocate the state and fill it. A lack of room is found before the model is touched."""
+        settings, keys = self.settings, self.updater.state_keys
+        shards = [bucket.shard for bucket in self.gradients.buckets]
+
+        def allocate_all() -> None:
+            assembly.reserve(shards, (MASTER, *keys), settings, allocator)
+            self.gradients.allocate(accumulating=settings.accumulating)
+
+        with ignoring_subclasses():
+            on_gpu = sum(p.untyped_storage().nbytes() for p in self.parameters if p.is_cuda)
+        # A model that is on the GPU makes room for the state as it moves in.
+        if on_gpu and settings.optimizer.place is not Place.DISK:
+            assembly.check_room(self.buckets, len(keys), on_gpu, settings, self.group.device)
+        else:
+            allocate_all()
+        incomplete = []
+        for bucket in self.buckets:
+            assembly.reserve([bucket.shard], [MASTER], settings, allocator)
+            if not assembly.move_in(bucket, settings.stage, allocator, self.tiler, self.group):
+                incomplete.append(bucket)
+        allocate_all()
+        self.publish(incomplete)
 
     def _move_in_the_rest(self) -> None:
         """Buffers keep their dtype. So do the parameters that no bucket holds."""

@@ -65,8 +65,11 @@ class _Flight:
 
 
 class Tiler:
-    def __init__(self, allocator: Allocator, side: Place) -> None:
+    def __init__(self, allocator: Allocator, side: Place, behind: int = 0) -> None:
+        """`behind` tiles may be on their way back at once, if that is more than usual."""
         self.side = side
+        self.copier = allocator.copier
+        self._behind = max(behind, _TILES_BEHIND)
         self._allocator = allocator
         self._spare: list[Tensor] = []
         self._writing: deque[_Flight] = deque()
@@ -145,7 +148,7 @@ class Tiler:
             for earlier in self._writing:
                 earlier.hand_over()  # So that the disk is done by the time it is waited for.
             self._writing.append(flight)
-            self.finish_writes(leave=_TILES_BEHIND if flight.works else 0)
+            self.finish_writes(leave=self._behind if flight.works else 0)
 
     def _take_buffer(self, nbytes: int) -> Tensor:
         self._spare.sort(key=len)

@@ -52,13 +52,15 @@ class Updater:
         self._specs = specs
         self._tiler = tiler
         self._group = group
+        self._device = group.device if tiler.side is Place.DEVICE else torch.device("cpu")
         self._lags = self.steps.copy()
         self._cohorts: dict[Shard, tuple[Tensor, list[_Cohort]]] = {}
         rules = self._rules()
         self._shapes: list[elementwise.StateShape] = []
         self.initial_values = [0.0] * len(rules)
         if optimizer is not None and None in rules:
-            self._shapes = [elementwise.probe(optimizer, each) for each in optimizer.param_groups]
+            groups = optimizer.param_groups
+            self._shapes = [elementwise.probe(optimizer, each, self._device) for each in groups]
             keys = [key for shape in self._shapes for key in shape.arrays]
         else:
             keys = [key for rule in rules if rule for key in rule.state_keys]
@@ -88,7 +90,7 @@ class Updater:
     def state_of(self, parameter: int, arrays: dict[str, Tensor]) -> dict[str, Any]:
         """A parameter's entry in `optimizer.state`, around these runs of its arrays."""
         if not self._shapes:
-            return {"step": torch.tensor(float(self.steps[parameter])), **arrays}
+            return {"step": torch.tensor(float(self.steps[parameter]), device="cpu"), **arrays}
         shape = self._shapes[self._group_of(parameter)]
         scalars = shape.scalars_like(self.scalars.get(parameter, {}))
         return scalars | {key: arrays[key] for key in shape.arrays}
@@ -145,8 +147,7 @@ class Updater:
 
     def _apply_lamb(self, shards: Sequence[Shard], rules: Sequence[Any], grad_scale: float) -> None:
         """Two passes, as a trust ratio needs a whole parameter's norms, from all its shards."""
-        device = self._group.device if self._tiler.side is Place.DEVICE else "cpu"
-        squares = torch.zeros(len(self._specs), 2, dtype=torch.float64, device=device)
+        squares = torch.zeros(len(self._specs), 2, dtype=torch.float64, device=self._device)
         for rule, cohort, step in self._calls(shards, rules):
             part = ops.lamb_moments(rule, cohort.batch, step=step, grad_scale=grad_scale)
             squares.index_add_(0, cohort.rows, part)

@@ -10,6 +10,7 @@ from torch import nn
 
 import mylib
 from mylib.zero.settings import Settings
+from tests.devices import DEVICE
 
 STAGES = (0, 1, 2, 3)
 WIDTH = 8
@@ -26,7 +27,7 @@ def lamb(model):
 
 def inputs(rank, micro, width=WIDTH):
     generator = torch.Generator().manual_seed(1000 * micro + rank)
-    return torch.randn(4, width, generator=generator)
+    return torch.randn(4, width, generator=generator).to(DEVICE)
 
 
 def squared_output(model, rank, micro):
@@ -90,7 +91,7 @@ class Job:
     @one_thread()
     def reference(self, size):
         """Every rank's micro-batches, one after another. The buffers are rank 0's."""
-        model = self.build()
+        model = self.build().to(DEVICE)
         optimizer = self.optimizer(model)
         scheduler = self.scheduler and self.scheduler(optimizer)
         for step in range(self.steps):
@@ -104,12 +105,12 @@ class Job:
             model.zero_grad()
             if scheduler:
                 scheduler.step()
-        return model.state_dict()
+        return model.cpu().state_dict()
 
     @one_thread()
     def mixed_reference(self, size, dtype, scale=1.0):
         """The same with 16-bit compute and fp32 master weights, by hand."""
-        master, model = self.build(), self.build().to(dtype)
+        master, model = self.build().to(DEVICE), self.build().to(DEVICE, dtype)
         optimizer = self.optimizer(master)
         pairs = list(zip(master.parameters(), model.parameters(), strict=True))
         for step in range(self.steps):
@@ -127,7 +128,7 @@ class Job:
             master.zero_grad()
             for wide, narrow in pairs:
                 narrow.data.copy_(wide)
-        return master.state_dict()
+        return master.cpu().state_dict()
 
 
 @contextlib.contextmanager
@@ -213,7 +214,7 @@ class TiedLanguageModel(nn.Module):
 
 def tokens(rank, micro, vocabulary=37):
     generator = torch.Generator().manual_seed(1000 * micro + rank)
-    return torch.randint(vocabulary, (4, 6), generator=generator)
+    return torch.randint(vocabulary, (4, 6), generator=generator).to(DEVICE)
 
 
 def next_token_loss(model, rank, micro):

@@ -69,6 +69,7 @@ def require_memory(*tensors):
 
 class LateTransport:
     name = "late"
+    sums_in_transit = False
 
     def __init__(self, real, lateness):
         self.real, self.lateness = real, lateness
@@ -93,10 +94,13 @@ class LateCopier:
     def __init__(self, lateness):
         self.lateness = lateness
 
-    def pinned(self, numel, dtype):
-        return torch.zeros(numel, dtype=dtype)
+    def pinned(self, shapes):
+        return [torch.zeros(numel, dtype=dtype) for numel, dtype in shapes]
 
-    def start_download(self, target, source, reuse_source=True):
+    def after_uploads(self):
+        return contextlib.nullcontext()
+
+    def start_download(self, target, source, host_waits):
         def copy():
             require_memory(target, source)
             target.copy_(source)

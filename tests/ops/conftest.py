@@ -5,14 +5,15 @@ from mylib import ops
 from mylib.op_builder import cxx
 from mylib.ops import cpu, dispatch
 from mylib.ops.native import Native
-from tests.ops.platforms import Emulated, Platform, build_standin, fake_gpu
+from tests.ops.platforms import Emulated, Platform, fake_gpu
+from tests.simulated_gpu.build import build_driver
 
 VECTOR_VARIANTS = {"x86_64": ("avx512", "avx2"), "aarch64": ("neon",)}
 
 
 @pytest.fixture(scope="session")
 def standin_library(tmp_path_factory):
-    return build_standin(tmp_path_factory.mktemp("standin"))
+    return build_driver(tmp_path_factory.mktemp("standin") / "standin.so")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 
 from mylib import op_builder
-from mylib.op_builder import catalog, cxx, sources
+from mylib.op_builder import catalog, sources
 from mylib.ops import cpu, driver, gpu
 from mylib.ops.native import Native
 
@@ -28,16 +28,6 @@ class Platform:
 
     def empty(self, length, dtype):
         return torch.empty(length, dtype=dtype, device=self.device)
-
-
-def build_standin(folder):
-    """A misaligned wide access traps, as it would on a GPU."""
-    library = folder / "standin.so"
-    checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    flags = [*catalog.CPU_FLAGS, *checks, "-O1", "-fno-strict-aliasing", f"-I{sources.ROOT}"]
-    source = HERE / "standin_driver.cpp"
-    subprocess.run([*cxx.compiler_command(), *flags, "-shared", source, "-o", library], check=True)
-    return library
 
 
 def fake_gpu(monkeypatch, vendor, library, image=b"host"):

@@ -3,7 +3,9 @@
 // Each thread of a block is a fiber. A warp runs for as long as it can before the next one starts,
 // in an order that changes from block to block, so a missing barrier gives a wrong answer. Warps
 // have 32 lanes behind CUDA's functions and 64 behind HIP's.
+#undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
 #include <math.h>
+#include <setjmp.h>
 #include <stdint.h>
 #include <string.h>
 #include <ucontext.h>
@@ -17,11 +19,11 @@ namespace {
 enum class Wait { nothing, warp, block, finished };
 
 struct Fiber {
-  ucontext_t context;
+  jmp_buf context;
   Wait wait;
   int shuffles;
   double offered[2];  // in turns, as a lane may offer again before its neighbour has read
-  char stack[1 << 16];
+  char stack[(1 << 16) + 192];  // or every fiber's top would fall into one set of the cache
 };
 
 struct Index {
@@ -31,11 +33,16 @@ int warpSize;
 
 constexpr unsigned kMostThreads = 256;
 Fiber fibers[kMostThreads];
-ucontext_t scheduler;
+jmp_buf scheduler;
+
+// swapcontext makes a system call, and would take most of a kernel's time.
+__attribute__((noinline)) void switch_to(jmp_buf next, jmp_buf current) {
+  if (!_setjmp(current)) _longjmp(next, 1);
+}
 
 void wait_for(Wait wait) {
   fibers[threadIdx.x].wait = wait;
-  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+  switch_to(scheduler, fibers[threadIdx.x].context);
 }
 
 void __syncthreads() { wait_for(Wait::block); }
@@ -76,15 +83,26 @@ const Function* running;
 void** running_parameters;
 
 void run_thread() {
-  running->call(running_parameters);
-  wait_for(Wait::finished);
+  for (;;) {
+    wait_for(Wait::finished);
+    running->call(running_parameters);
+  }
+}
+
+// Leaves the current thread's fiber on its own stack, ready for a kernel.
+__attribute__((noinline)) void start_fiber() {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fibers[threadIdx.x].stack, 0, sizeof fibers[0].stack};
+  makecontext(&context, run_thread, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 // What all the lanes wait for once they can go no further alone; `nothing` if they disagree.
 Wait run_warp(unsigned first) {
   do {
     for (threadIdx.x = first; threadIdx.x < first + warpSize; ++threadIdx.x) {
-      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      switch_to(fibers[threadIdx.x].context, scheduler);
       if (fibers[threadIdx.x].wait != fibers[first].wait) return Wait::nothing;
     }
   } while (fibers[first].wait == Wait::warp);
@@ -92,12 +110,9 @@ Wait run_warp(unsigned first) {
 }
 
 Status run_block(unsigned threads, bool backwards) {
-  for (unsigned thread = 0; thread < threads; ++thread) {
-    Fiber& fiber = fibers[thread];
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.shuffles = 0;
-    makecontext(&fiber.context, run_thread, 0);
+  for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+    if (fibers[threadIdx.x].wait != Wait::finished) start_fiber();
+    fibers[threadIdx.x].shuffles = 0;
   }
   for (;;) {
     Wait agreed = Wait::nothing;
@@ -110,8 +125,6 @@ Status run_block(unsigned threads, bool backwards) {
   }
 }
 
-// Modules belong to the device that was current when they were loaded. Tests use device 1.
-constexpr int kDevice = 1;
 int pushed_device = -1;
 
 }  // namespace
@@ -122,9 +135,14 @@ extern "C" {
 int standin_current_device = 0;
 void* standin_last_stream;
 unsigned standin_last_blocks;
+int64_t standin_launches;
+// A bit for each device that may be current in a call. The kernels' tests use device 1.
+uint64_t standin_devices = 1 << 1;
+
+static bool is_on_device() { return standin_devices >> standin_current_device & 1; }
 
 static int load_module(void** module, const char* image) {
-  if (standin_current_device != kDevice) return kWrongDevice;
+  if (!is_on_device()) return kWrongDevice;
   *module = functions;
   return strcmp(image, "host") == 0 ? kSuccess : kInvalidImage;
 }
@@ -149,8 +167,9 @@ static int get_function(void** found, void* module, const char* name) {
 static int launch(void* function, unsigned blocks, unsigned threads, void* stream,
                   void** parameters) {
   static bool backwards;
-  if (standin_current_device != kDevice) return kWrongDevice;
+  if (!is_on_device()) return kWrongDevice;
   if (blocks == 0 || threads > kMostThreads || threads % warpSize != 0) return kInvalidValue;
+  ++standin_launches;
   standin_last_stream = stream;
   standin_last_blocks = gridDim.x = blocks;
   running = static_cast<const Function*>(function);

@@ -1,0 +1,139 @@
+"""A thread that compares this rank's trail with its neighbours' while the rank stands still."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from mylib import torch_versions
+from mylib.comm.network import master_has_ended
+from mylib.comm.order import KEPT_LABELS, Post, Trail, disagreement, out_of_step
+
+_TICK_SECONDS = 0.5
+# An asynchronous collective of the user's can look like a deadlock for a while.
+_TICKS_TO_CALL_DEADLOCK = 20
+# Long enough for a host that can hear of the fault to raise it as an error.
+_TICKS_TO_END_PROCESS = 6
+_UNSET = "-"
+
+
+class Watchdog:
+    """Posts go through torch's store, and the first rank to find a fault posts the verdict for all.
+
+    A host that waits in mylib raises the verdict. One that waits for its GPU in the user's code,
+    on a collective that the engine queued long before, can't be reached. Aborting NCCL would let
+    it go on with garbage, so the watchdog prints the verdict and ends the process.
+    """
+
+    def __init__(self, trail: Trail, name: str, device_waits: Callable[[], bool]) -> None:
+        self.verdict: str | None = None
+        self.abandoned = False  # A neighbour ended before it got as far as this rank.
+        self.host_waits = False
+        self._device_waits = device_waits
+        self._trail = trail
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._store: dist.Store | None = dist.PrefixStore(name, torch_versions.default_store())
+        self._master_ended = False
+        self._posted: Post | None = None
+        self._still_ticks = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="mylib-watchdog", daemon=True)
+        if self._size > 1:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def last_verdict(self) -> str | None:
+        """The verdict, even if it was posted since the last tick."""
+        with suppress(RuntimeError):
+            self.verdict = self.verdict or self._fetch("verdict")
+        return self.verdict
+
+    def ended_ranks(self) -> list[int]:
+        try:
+            posts = [self._read(rank) for rank in range(self._size)]
+        except RuntimeError:
+            return []
+        return [post.rank for post in posts if post and post.ended]
+
+    def _watch(self) -> None:
+        length, stuck_ticks = -1, 0
+        while not self._stopping.wait(_TICK_SECONDS) and dist.is_initialized():
+            stands_still, length = length == self._trail.length, self._trail.length
+            if stands_still:
+                self._look_around()
+            doomed = self.verdict or self.abandoned or self._master_ended
+            stuck_ticks = stuck_ticks + 1 if doomed and stands_still and self._device_waits() else 0
+            if stuck_ticks >= _TICKS_TO_END_PROCESS:
+                self._end_process()
+        with suppress(RuntimeError):
+            self._post(replace(self._trail.post(), ended=True))
+        self._store = None
+
+    def _look_around(self) -> None:
+        ours = replace(self._trail.post(), collectives=torch_versions.collectives_started())
+        self._still_ticks = self._still_ticks + 1 if ours == self._posted else 1
+        try:
+            self._post(ours)
+            self._compare(ours)
+        except RuntimeError:  # The store went with its host, or its connection was dropped.
+            self._store, self._master_ended = None, master_has_ended()
+
+    def _compare(self, ours: Post) -> None:
+        self.verdict = self.verdict or self._fetch("verdict")
+        # If any two ranks differ then two neighbours do, so nobody needs to read every post.
+        for rank in {(self._rank - 1) % self._size, (self._rank + 1) % self._size}:
+            if self.verdict or self._store is None or (theirs := self._read(rank)) is None:
+                continue
+            self.abandoned |= theirs.ended and theirs.length < ours.length
+            fault = disagreement([self._trail.post(KEPT_LABELS), theirs])
+            waits = self.host_waits or self._device_waits()
+            if fault is None and waits and self._still_ticks >= _TICKS_TO_CALL_DEADLOCK:
+                fault = _deadlock(ours, theirs)
+            if fault is not None:
+                self.verdict = self._store.compare_set("verdict", _UNSET, fault).decode()
+
+    def _end_process(self) -> None:
+        cause = self.verdict or "The program has ended on another rank."
+        print(
+            f"mylib: {cause} Rank {self._rank}'s GPU was waiting at {self._trail.last}, which "
+            "every rank must reach. That wait can't be interrupted, so the process ends here.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
+
+    def _post(self, post: Post) -> None:
+        if self._store is not None and post != self._posted:
+            self._store.set(str(self._rank), post.encode())
+        self._posted = post
+
+    def _read(self, rank: int) -> Post | None:
+        text = self._fetch(str(rank))
+        return None if text is None else Post.decode(text)
+
+    def _fetch(self, key: str) -> str | None:
+        """`get` would wait for a missing key, and torch 2.2's stores have no `check`."""
+        store = self._store
+        text = _UNSET if store is None else store.compare_set(key, "", _UNSET).decode()
+        return None if text == _UNSET else text
+
+
+def _deadlock(ours: Post, theirs: Post) -> str | None:
+    """As when one rank saves alone or has an extra batch, and the others reach a barrier."""
+    in_another = any(
+        started > ours.collectives.get(group, started)
+        for group, started in theirs.collectives.items()
+    )
+    if theirs.length < ours.length and in_another:
+        place = ours.label_at(theirs.length) or ours.latest[-1]
+        elsewhere = "a torch.distributed call of the script's own, such as a barrier"
+        return out_of_step({place: [ours.rank], elsewhere: [theirs.rank]})
+    return None

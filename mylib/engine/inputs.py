@@ -1,0 +1,32 @@
+"""Bringing a batch from the host to the engine's GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from mylib.torch_versions import is_compiling
+from mylib.zero.markers import map_tensors
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """If some tensor is off the host already, the caller chose each one's place, and none moves."""
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(batch, note)
+    if not all(tensor.device.type == "cpu" for tensor in tensors):
+        return batch
+    return map_tensors(batch, lambda each: _upload(each, device), leaves=(PackedSequence,))
+
+
+def _upload(value: Any, device: torch.device) -> Any:
+    if type(value) is not Tensor or value.layout is not torch.strided or is_compiling():
+        return value.to(device)
+    # Only from pinned memory does the host not wait. The caller's own could be refilled too soon.
+    pinned = torch.empty_like(value, device="cpu", pin_memory=True).copy_(value)
+    return pinned.to(device, non_blocking=True)

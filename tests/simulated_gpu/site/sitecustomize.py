@@ -1,0 +1,9 @@
+"""Python runs this as it starts, in each process that has the simulated GPU's variables."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[3]))
+import_module("tests.simulated_gpu.startup").await_torch()
+del sys.path[0]
