@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from importlib import import_module
@@ -9,6 +10,8 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.utils import dlpack
+from torch.utils.hooks import RemovableHandle
 
 # Before 2.8 a collective's tensors stay reserved until the GPU has got that far, however far ahead
 # the host is. With this, which a group reads as it is made, they are free once it is waited for.
@@ -108,12 +111,29 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a storage of its own, whose users are counted apart."""
-    return torch.from_dlpack(torch._C._to_dlpack(tensor))
+    return dlpack.from_dlpack(torch._C._to_dlpack(tensor))
 
 
 def edit_count(tensor: torch.Tensor) -> int:
     """Grows with each in-place operation, except those made through `.data`."""
     return tensor._version
+
+
+class SharedPreHook:
+    """A forward pre-hook with one key on every module, so that they can share a compiled graph."""
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook, self._key = hook, RemovableHandle(OrderedDict()).id
+
+    def prepend_to(self, module: torch.nn.Module) -> None:
+        module._forward_pre_hooks[self._key] = self._hook
+        cast(Any, module._forward_pre_hooks).move_to_end(self._key, last=False)
+
+    def is_on(self, module: torch.nn.Module) -> bool:
+        return self._key in module._forward_pre_hooks
+
+    def remove_from(self, module: torch.nn.Module) -> None:
+        module._forward_pre_hooks.pop(self._key, None)
 
 
 def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Real ranks for tests: pools of worker processes that are reused until something fails."""
 
 import gc
+import io
 import multiprocessing
 import os
 import socket
@@ -26,6 +27,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _dumps_from_host(value):
+    """A rank's tensors come back on the CPU, whichever GPU they were on."""
+    import torch
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item):
+            if isinstance(item, torch.Tensor) and item.is_cuda:
+                return item.detach().cpu().__reduce_ex__(self.proto)
+            return super().reducer_override(item)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def _serve(pipe, variables):
     import torch
 
@@ -40,7 +55,7 @@ def _serve(pipe, variables):
             fn, args, kwargs, environment = cloudpickle.loads(message)
             os.environ.clear()
             os.environ.update(environment | variables)
-            reply = cloudpickle.dumps((True, fn(*args, **kwargs)))
+            reply = _dumps_from_host((True, fn(*args, **kwargs)))
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

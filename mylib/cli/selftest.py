@@ -42,11 +42,11 @@ def run(args: argparse.Namespace) -> int:
     ranks = (torch.cuda.device_count() or 2) if args.nproc is None else args.nproc
     os.environ["MYLIB_TRACKING"] = "off"
     with tempfile.TemporaryDirectory(prefix="mylib-selftest-") as folder:
-        arguments = (args.nvme_path or folder,)
+        arguments = (args.nvme_path or folder, folder)
         job = start(check_engine, arguments, nproc=ranks, stall_timeout=_STALL_SECONDS)
         attend(job, on_interrupt=job.kill)
         passed &= _show(
-            f"Stages and placements on {ranks} ranks, against plain torch", job.result()
+            f"Training on {ranks} rank{'s' * (ranks > 1)}, against plain torch", job.result()
         )
     print(
         "All passed." if passed else "Failed. The output of `mylib report` helps to find out why."

@@ -90,6 +90,17 @@ class Strategy:
     bucket: int = 500_000_000
     prefetch: int = 50_000_000
     gpu: bool = True
+    gpu_reduction_width: int = _FP32
+
+    @property
+    def summed_width(self) -> int:
+        """Of the whole gradients of stages 0 and 1, which are fp32 under accumulation."""
+        return _FP32 if self.stage < 2 and self.accumulation > 1 else self.width
+
+    @property
+    def reduction_width(self) -> int:
+        """Of a gradient on its way to other ranks."""
+        return self.gpu_reduction_width if self.gpu else self.summed_width
 
     @classmethod
     def of(cls, config: Any, ranks: int = 1, *, gpu: bool = True) -> "Strategy":
@@ -120,6 +131,7 @@ class Strategy:
                 int(read("zero_optimization.stage3_max_live_parameters", 10**9)),
             ),
             gpu=gpu,
+            gpu_reduction_width=2 if "16" in read("communication_data_type", "") else _FP32,
         )
 
 
@@ -219,15 +231,8 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         widened = _share(shape.trainable, ranks, stage >= 2) * (_FP32 - width)
         yield Part("fp32 accumulation", _gradients_place(strategy), widened, extra=True)
 
-    # A large parameter goes through the ring in pieces.
-    largest = (
-        min(shape.largest, 2 * (GPU_BUCKET if gpu else CPU_BUCKET)) if stage >= 2 else shape.largest
-    )
-    in_flight = min(shape.trainable, max(largest, _BUCKETS_IN_FLIGHT * bucket))
-    # Stages 0 and 1 send straight from their gradients. Ranks that share memory need no inbox.
-    copies = (stage >= 2) + (gpu and ranks > 1)
-    sent_width = _FP32 if stage < 2 and strategy.accumulation > 1 else width
-    yield Part("reduction buffers", "device", copies * in_flight * sent_width, extra=True)
+    in_flight = _reduction_bytes(shape, strategy, ranks, bucket)
+    yield Part("reduction buffers", "device", in_flight, extra=True)
     if strategy.optimizer_place == "disk":
         tile = min(_TILE, _share(max(bucket, shape.largest), ranks, stage >= 1))
         arrays = _FP32 * (strategy.moments + 1) + width
@@ -247,6 +252,20 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
     else:
         yield Part("waiting gradients", "device", waiting, extra=True)
         yield Part("activations", "device", shape.activations, extra=True)
+
+
+def _reduction_bytes(shape: ModelShape, strategy: Strategy, ranks: int, bucket: int) -> int:
+    alone = strategy.gpu and ranks == 1
+    width = strategy.summed_width if alone else strategy.reduction_width
+    if strategy.stage < 2 and width == strategy.summed_width:
+        return 0  # They are sent from where they are.
+    if not strategy.gpu:
+        burst = min(shape.largest, 2 * CPU_BUCKET)  # A larger parameter goes in pieces.
+    else:
+        # A whole unit or, below stage 3, a block's largest matrix, which is about a third of it.
+        block = _share(shape.block * shape.trainable, shape.parameters)
+        burst = block if strategy.stage == 3 else min(shape.largest, block // 3)
+    return width * min(shape.trainable, max(burst, (1 if alone else _BUCKETS_IN_FLIGHT) * bucket))
 
 
 def choose_stage(shape: ModelShape, config: Any, ranks: int, machine: Machine) -> int:

@@ -170,17 +170,14 @@ def _reading_order(option: Option) -> tuple[int, int, int]:
 def bytes_sent(shape: ModelShape, strategy: Strategy, ranks: int) -> int:
     """What one rank sends to the others in an optimizer step."""
     width, passes = strategy.width, strategy.accumulation
+    reduced = shape.trainable * strategy.reduction_width * (passes if strategy.stage >= 2 else 1)
     if strategy.stage == 3:
         # The blocks are gathered for forward and again for backward, the root once in a step.
-        gathered = shape.root + 2 * passes * (shape.parameters - shape.root)
-        volume = (gathered + passes * shape.trainable) * width
-    elif strategy.stage == 2:
-        volume = (passes + 1) * shape.trainable * width
+        gathered = (shape.root + 2 * passes * (shape.parameters - shape.root)) * width
     else:
-        # Sums over micro-batches travel in fp32; stage 0 sends them back, stage 1 the weights.
-        summed = 4 if passes > 1 else width
-        volume = shape.trainable * (summed + (width if strategy.stage else summed))
-    return volume * (ranks - 1) // ranks
+        # Stage 0 gathers the summed gradients in place of the weights.
+        gathered = shape.trainable * (width if strategy.stage else strategy.summed_width)
+    return (reduced + gathered) * (ranks - 1) // ranks
 
 
 def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:

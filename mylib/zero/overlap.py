@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from mylib.torch_versions import is_compiling, run_when_traced, storage_users
+from mylib.torch_versions import SharedPreHook, is_compiling, run_when_traced, storage_users
 from mylib.zero import units
 from mylib.zero.bucket import Bucket
 from mylib.zero.released import intercepting_class
@@ -78,14 +78,14 @@ class GatherOverlap:
             for block in arrival.blocks:
                 if block is not None:
                     self._needs[block].append(arrival)
-        self._hooks: dict[nn.Module, Any] = {}
+        self._hook = SharedPreHook(_Hook(self._enter, id(self)))
         self._compiled = False
         _overlaps[id(self)] = self
         self._attach()
 
     def publish(self, buckets: Sequence[Bucket]) -> None:
         """Start the buckets' gathers, in the order that they will be needed. A collective."""
-        called = set() if self._compiled else self._needs.keys() - self._hooks.keys()
+        called = {block for block in self._needs if not (self._compiled or self._hook.is_on(block))}
         urgent = []
         for bucket in sorted(buckets, key=lambda each: None not in self._arrivals[each].blocks):
             arrival = self._arrivals[bucket]
@@ -106,20 +106,18 @@ class GatherOverlap:
 
     def close(self) -> None:
         self.finish()
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        for block in self._needs:
+            self._hook.remove_from(block)
 
     def _attach(self) -> None:
-        hook = _Hook(self._enter, id(self))
-        for block in self._needs.keys() - self._hooks.keys():
-            self._hooks[block] = block.register_forward_pre_hook(hook, prepend=True)
+        for block in self._needs:
+            self._hook.prepend_to(block)
 
     def _enter(self, block: nn.Module) -> None:
         # A shallow copy of the block shares its hooks, and its parameters.
         for arrival in self._needs.get(block, self._arrivals.values()):
             arrival.finish()
-        if block in self._hooks:
-            self._hooks.pop(block).remove()
+        self._hook.remove_from(block)
 
 
 class _Hook:

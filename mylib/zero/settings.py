@@ -32,7 +32,7 @@ class Settings:
     @classmethod
     def of(cls, config: ResolvedConfig, device: torch.device) -> "Settings":
         zero, on_cpu = config.zero_optimization, device.type == "cpu"
-        most = _CPU_BUCKET_NUMEL if on_cpu else _GPU_BUCKET_NUMEL
+        most = largest_bucket(device)
         prefetch = min(zero.stage3_prefetch_bucket_size, zero.stage3_max_live_parameters)
 
         def placement(block: Offload) -> Placement:
@@ -60,6 +60,10 @@ class Settings:
         """In elements. Direct I/O moves whole blocks, even of the narrowest dtype."""
         on_disk = Place.DISK in (self.optimizer.place, self.parameters.place)
         return ALIGNMENT // 2 if on_disk else PARAMETER_ALIGNMENT
+
+
+def largest_bucket(device: torch.device) -> int:
+    return _CPU_BUCKET_NUMEL if device.type == "cpu" else _GPU_BUCKET_NUMEL
 
 
 def _compute_dtype(config: ResolvedConfig) -> torch.dtype | None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.cases import first_are_quick
+from tests.devices import DEVICE
 from tests.engine.harness import Job, check_parity, tokens
 
 pytestmark = pytest.mark.usefixtures("transport")
@@ -86,7 +87,7 @@ def image_loss(model, rank, micro):
     images = torch.randn(
         4, 3, side, side, generator=torch.Generator().manual_seed(9 * micro + rank)
     )
-    return model(pixel_values=images, labels=tokens(rank, micro, 2)[:, 0]).loss
+    return model(pixel_values=images.to(DEVICE), labels=tokens(rank, micro, 2)[:, 0]).loss
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
@@ -117,5 +118,5 @@ def test_generate_with_unequal_lengths_and_save_pretrained(ranks, tmp_path):
     (short, weights), (long, _) = ranks(2, run)
     saved = job.build().from_pretrained(tmp_path)
     torch.testing.assert_close(saved.state_dict(), weights, atol=0, rtol=0)
-    assert torch.equal(long, saved.generate(tokens(0, 0)[:1, :2], max_new_tokens=4, pad_token_id=0))
+    assert torch.equal(long, saved.generate(tokens(0, 0)[:1, :2].cpu(), max_new_tokens=4, pad_token_id=0))
     assert torch.equal(short, long[:, :3])

@@ -1,4 +1,4 @@
-"""GPU ordering, with no GPU: the engine is right when work ends late, and needs each wait."""
+"""The engine is right when work ends late, and needs each wait."""
 
 import contextlib
 
@@ -9,6 +9,8 @@ from mylib import ops
 from tests.engine.harness import Job, adamw, assert_same, inputs, lamb, sized_for_a_gpu
 from tests.engine.late import ZERO, running_late
 from tests.engine.test_placement import Wide, offloaded
+
+pytestmark = pytest.mark.cpu
 
 CASES = [
     (0, adamw, "none", "none"),

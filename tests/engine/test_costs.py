@@ -1,4 +1,4 @@
-"""What a step costs, in the counts that carry over from a CPU to a GPU."""
+"""What a step costs, in counts. tests/gpu/test_counts.py has those of a GPU."""
 
 import contextlib
 import io
@@ -16,6 +16,8 @@ from mylib.comm import Group
 from mylib.ops.cpu import CpuLauncher
 from mylib.zero.bucket import Presence
 from tests.engine.harness import STAGES, WIDTH, Job, Stack, lamb, sized_for_a_gpu
+
+pytestmark = pytest.mark.cpu
 
 WIDE = 128  # Every tensor is then a whole number of alignments, so no padding is sent.
 DEPTH = 4
@@ -114,10 +116,7 @@ def test_collectives_and_launches_go_by_buckets_and_not_by_tensors(ranks, stage)
 def test_a_step_waits_for_the_device_once(ranks, stage, config, accumulation):
     for counts in ranks(2, costs, JOB.but(config=config, accumulation=accumulation), stage):
         assert counts["waits"] == 1
-        # Hosts talk after each pass that reduces and before the update. They also confirm the
-        # order once when a pass follows a pass, as last time the update did.
-        passes = accumulation if stage >= 2 else 1
-        assert counts["exchanges"] == passes + 1 + (passes > 1)
+        assert counts["exchanges"] == 1
 
 
 @pytest.mark.parametrize("stage", STAGES)

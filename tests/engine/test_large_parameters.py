@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from mylib.compat.fragments import safe_get_full_grad, safe_set_full_grad
 from mylib.torch_versions import consumers_behind
 from mylib.zero import settings, tied_embeddings
+from tests.devices import DEVICE
 from tests.engine.harness import (
     LANGUAGE,
     STAGES,
@@ -28,6 +29,7 @@ from tests.engine.test_placement import Wide, offloaded
 def all_being_large():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(settings, "_CPU_BUCKET_NUMEL", 1500)
+        patch.setattr(settings, "_GPU_BUCKET_NUMEL", 1500)
         patch.setattr(tied_embeddings, "_SMALLEST_BYTES", 0)
         yield
 
@@ -103,7 +105,7 @@ class Checkpointed(TiedLanguageModel):
 
 def masked():
     model = TiedLanguageModel()
-    model.embedding.weight.register_hook(lambda grad: grad * (torch.arange(37) % 2)[:, None])
+    model.embedding.weight.register_hook(lambda grad: grad * (torch.arange(37, device=DEVICE) % 2)[:, None])
     return model
 
 
@@ -125,6 +127,7 @@ def test_a_tied_embedding_gets_the_reference(ranks, name):
         assert_same(weights, job.reference(2))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tied_embeddings_gradient_is_autograds_to_the_bit_and_is_made_once(dtype):
     model = LANGUAGE.build().to(dtype)

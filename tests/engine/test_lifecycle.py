@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mylib import events
+from tests.devices import DEVICE
 from tests.engine.harness import (
     STAGES,
     Block,
@@ -34,11 +35,11 @@ def test_a_released_parameter_shows_its_shape_and_refuses_by_name(ranks):
         weight = engine.module.blocks[1].up.weight
         assert (weight.shape, weight.numel(), weight.requires_grad) == ((13, 8), 104, True)
         assert "sharded" in repr(weight) and "Linear" in repr(engine.module)
-        engine.module.to("cpu").zero_grad()
+        engine.module.to(DEVICE).zero_grad()
         uses = [
             weight.sum,
             lambda: weight.data,
-            lambda: torch.cat([torch.ones(1, 8), weight]),
+            lambda: torch.cat([torch.ones(1, 8, device=DEVICE), weight]),
             lambda: engine.module.blocks[1].up(inputs(0, 0)),
             lambda: copy.deepcopy(weight),
             lambda: pickle.dumps(weight),
@@ -67,7 +68,7 @@ def test_inside_gathered_ranks_do_as_they_like_and_keep_what_they_took(ranks, st
     results = ranks(2, run)
     for snapshot, output, _ in results:
         assert_same(snapshot, plain.state_dict())
-        torch.testing.assert_close(output, plain(inputs(0, 0)))
+        torch.testing.assert_close(output, plain(inputs(0, 0).cpu()))
     assert_same(results[0][2], JOB.reference(2))
 
 
@@ -179,7 +180,7 @@ def test_a_generator_trained_through_a_critic(ranks, stage):
         return critic.full_state_dict(), generator.full_state_dict()
 
     def through_critic(model, rank, micro):
-        critic = JOB.build()
+        critic = JOB.build().to(DEVICE)
         critic.load_state_dict(JOB.but(steps=micro).reference(2))
         return critic(model(inputs(rank, micro))).mean()
 
@@ -286,7 +287,7 @@ def test_events_carry_the_mean_loss_and_a_stop_request_reaches_every_rank(ranks)
             events.unsubscribe(seen.append)
         return seen
 
-    model = job.build()
+    model = job.build().to(DEVICE)
     loss = sum(job.loss(model, rank, micro) for rank in range(2) for micro in range(2)) / 4
     norm = torch.cat(
         [each.flatten() for each in torch.autograd.grad(loss, [*model.parameters()])]

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from mylib.zero.units import find_units
+from tests.devices import is_simulated
 from tests.engine.harness import (
     STAGES,
     WIDTH,
@@ -353,7 +354,7 @@ def test_a_view_from_before_initialize_is_named(ranks):
     def run():
         job = Job(partial(Stack, KeepsAView, 1))
         model = job.build()
-        model(inputs(0, 0))
+        model(inputs(0, 0).cpu())
         with pytest.warns(UserWarning, match="is a view") as warned:
             job.start(0, model)
         return str(warned[0].message)
@@ -415,6 +416,7 @@ def test_parts_of_the_model_called_directly(ranks):
     check_parity(ranks, Job(Stack, loss))
 
 
+@pytest.mark.skipif(is_simulated(), reason="the simulated GPU has no sparse tensors")
 def test_sparse_gradients(ranks):
     job = Job(
         lambda: nn.Sequential(nn.Embedding(37, WIDTH, sparse=True), Block(), Block()),
@@ -439,7 +441,7 @@ def test_batch_norm_statistics_are_rank_0s_everywhere(ranks):
     plain.load_state_dict(job.reference(2))
     for outputs in ranks(2, lambda: [evaluate(stage) for stage in STAGES]):
         for output in outputs:
-            torch.testing.assert_close(output, plain(inputs(0, 77)))
+            torch.testing.assert_close(output, plain(inputs(0, 77).cpu()))
 
 
 def test_a_convolution_in_channels_last(ranks):

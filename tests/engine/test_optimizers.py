@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 import mylib
+from mylib.comm import local_device
 from tests.engine.harness import STAGES, Job, Stack, assert_same, check_parity, error_of
 
 pytestmark = pytest.mark.usefixtures("transport")
@@ -71,13 +72,19 @@ class Counting(optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize("name", ["RowWise", "Counting", "LBFGS", "Adafactor"])
+@pytest.mark.parametrize("name", ["RowWise", "Counting", "Adafactor"])
 def test_an_optimizer_that_needs_whole_parameters_is_refused(ranks, name):
     make = {"RowWise": RowWise, "Counting": partial(Counting, lr=0.1)}.get(name)
     make = make or getattr(optim, name, None) or pytest.skip(f"this torch has no {name}")
     job = Job(Stack, optimizer=lambda model: make(model.parameters()))
     [error] = ranks(1, error_of, partial(job.start, 1))
     assert error.startswith("ConfigError") and f"{name} needs whole" in error
+
+
+def test_an_optimizer_that_cannot_step_at_all_is_not_said_to_need_whole_parameters(ranks):
+    job = Job(Stack, optimizer=lambda model: optim.LBFGS(model.parameters()))
+    [error] = ranks(1, error_of, partial(job.start, 1))
+    assert error.startswith("ConfigError: LBFGS fails on a small matrix") and "closure" in error
 
 
 class Wrapper(optim.Optimizer):
@@ -134,7 +141,7 @@ def test_state_from_before_initialize_is_kept(ranks, name):
     job = job_with(name).but(clipping=0, loss=lambda m, rank, i: Job.loss(m, 0, i))
 
     def run(stage):
-        model = job.build()
+        model = job.build().to(local_device())
         optimizer = job.optimizer(model)
         job.loss(model, 0, 0).backward()
         optimizer.step()

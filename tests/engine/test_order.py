@@ -4,16 +4,19 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
+from mylib.comm import watchdog
 from mylib.comm.order import Post, disagreement
 from tests.engine.harness import Job, Stack, error_of, inputs
 from tests.ranks import free_port
 
-pytestmark = pytest.mark.usefixtures("transport")
+# A GPU that waits for a lost rank is in tests/gpu/test_ranks.py.
+pytestmark = [pytest.mark.usefixtures("transport"), pytest.mark.cpu]
 
 
 def test_trails_are_compared_only_where_they_overlap():
@@ -74,27 +77,53 @@ def test_a_collective_call_on_one_rank_is_named_and_a_new_engine_works(ranks):
     torch.testing.assert_close(results[0][1], job.reference(2), atol=2e-6, rtol=0)
 
 
-def test_a_call_on_one_rank_followed_by_a_barrier(ranks):
+def shorten_the_watchdogs_ticks():
+    watchdog._TICK_SECONDS = 0.05
+
+
+ALONE = {
+    "a collective call": (1, lambda engine: engine.full_state_dict()),
+    "an extra batch": (2, lambda engine: Job(Stack).advance(engine, steps=1)),
+    "an evaluation": (3, lambda engine: engine(inputs(0, 0))),
+}
+
+
+@pytest.mark.parametrize("what", ALONE)
+@pytest.mark.parametrize("own_group", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_something_on_one_rank_followed_by_a_barrier(ranks, what, own_group):
     def run():
-        engine = Job(Stack).start(1)
-        if engine.group.rank == 1:
-            return torch.distributed.barrier()
-        error = error_of(engine.full_state_dict)
-        torch.distributed.barrier()
+        shorten_the_watchdogs_ticks()
+        stage, action = ALONE[what]
+        engine = Job(Stack).advance(Job(Stack).start(stage))
+        group = torch.distributed.new_group() if own_group else None
+        error = error_of(lambda: action(engine)) if engine.group.rank == 0 else None
+        torch.distributed.barrier(group)
         return error
 
     error, _ = ranks(2, run, fresh=True)
     assert "rank 1 reached a torch.distributed call of the script's own" in error
 
 
-def run_script(tmp_path, ending):
+def test_a_long_pause_on_one_rank_is_no_fault(ranks):
+    def run():
+        shorten_the_watchdogs_ticks()
+        engine = job.advance(job.start(3), steps=2)
+        torch.distributed.barrier()
+        time.sleep(3 * engine.group.rank)  # Three times what the watchdog gives a deadlock.
+        return job.advance(engine, steps=1, first=2).full_state_dict()
+
+    job = Job(Stack)
+    torch.testing.assert_close(ranks(2, run, fresh=True)[0], job.reference(2), atol=2e-6, rtol=0)
+
+
+def run_script(tmp_path, ending, wait_for=(0, 1)):
     script = tmp_path / "train.py"
     start = """
         import torch
         from tests.engine.harness import Job, Stack
         job = Job(Stack)
         engine = job.advance(job.start(3))
-        total = torch.ones(1)
+        total = torch.ones(1, device=engine.device)
         torch.distributed.all_reduce(total)
         assert total == 2
     """
@@ -104,7 +133,7 @@ def run_script(tmp_path, ending):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}",
     }
     processes = [
         subprocess.Popen(
@@ -116,7 +145,8 @@ def run_script(tmp_path, ending):
         for rank in range(2)
     ]
     try:
-        return [(each.communicate(timeout=120)[1], each.returncode) for each in processes]
+        awaited = [processes[rank] for rank in wait_for]
+        return [(each.communicate(timeout=120)[1], each.returncode) for each in awaited]
     finally:
         for process in processes:
             process.kill()

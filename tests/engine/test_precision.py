@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.devices import DEVICE
 from tests.engine.harness import (
     STAGES,
     WIDTH,
@@ -69,7 +70,7 @@ def test_many_bad_steps_in_a_row_stop_the_run(ranks):
 def test_autocast(ranks):
     def loss(model, rank, micro):
         by_hand = not hasattr(model, "module")
-        with torch.autocast("cpu", torch.bfloat16, enabled=by_hand):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=by_hand):
             output = model(inputs(rank, micro))
         assert output.dtype == torch.bfloat16
         return output.float().square().mean()

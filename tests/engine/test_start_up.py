@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.cpu
+
 TRAIN_IN_EVERY_STAGE = """
 import sys, threading, time
 

@@ -38,9 +38,13 @@ def test_model_state_is_the_zero_papers():
 
 def test_traffic_is_the_zero_papers():
     """Twice the model in stages 0 to 2, and three times in stage 3, less the root's second trip."""
-    plan = mylib.plan(10**11, ranks=4096, memory="80GB")
-    sent = [by_label(plan)[f"stage {stage}"].bytes_sent / (2 * 10**11) for stage in range(4)]
-    assert sent == pytest.approx([2, 2, 2, 3], rel=0.005)
+
+    def models_sent(**config):
+        plan = mylib.plan(10**11, {"bf16": {"enabled": True}} | config, ranks=4096, memory="80GB")
+        return [by_label(plan)[f"stage {stage}"].bytes_sent / (2 * 10**11) for stage in range(4)]
+
+    assert models_sent(communication_data_type="bf16") == pytest.approx([2, 2, 2, 3], rel=0.005)
+    assert models_sent() == pytest.approx([3, 3, 3, 4], rel=0.005)  # Gradients travel in fp32.
     assert {option.bytes_sent for option in mylib.plan("1B", ranks=1).options} == {0}
 
 
@@ -247,6 +251,6 @@ def test_the_estimate_assumes_the_engines_limits():
     assert (memory.CPU_BUCKET, memory.GPU_BUCKET, memory._BUCKETS_IN_FLIGHT, memory._TILE) == (
         settings._CPU_BUCKET_NUMEL,
         settings._GPU_BUCKET_NUMEL,
-        staging.MAX_IN_FLIGHT,
+        staging.BUCKETS_IN_FLIGHT,
         tiles.TILE_NUMEL,
     )

@@ -8,6 +8,7 @@ NCCL, nvcc and nvidia-smi. docs/gpu.md says what it shows and what it can't.
 | build.py       | The build, and the variables that turn it on in a new process |
 | startup.py     | What such a process does when it imports torch                |
 | device.cpp     | Operators and memory                                          |
+| operators.py   | The few operators that have no CPU kernel                     |
 | streams.py     | Streams, and transfers that finish late                       |
 | collectives.py | NCCL                                                          |
 | runtime.py     | torch.cuda                                                    |

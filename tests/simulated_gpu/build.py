@@ -1,7 +1,9 @@
-"""Builds the simulator's two libraries, once for each torch and each version of their sources."""
+"""Builds the simulator's libraries, once for each torch and each version of their sources."""
 
 import hashlib
 import os
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +64,7 @@ def _libraries():
                 driver = pool.submit(build_driver, folder / name, f"-Wl,-soname,{name}")
                 _build_device(torch, folder / "device.so")
                 driver.result()
+            _mirror_as_cuda_build(torch, folder / "lib/python/site-packages/torch")
             (folder / "done").touch()
     return folder
 
@@ -70,6 +73,17 @@ def _build_device(torch, library):
     linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
     flags = ["-std=c++20", "-O1", "-fPIC", f"-I{torch}/include"]
     _compile(*flags, HERE / "device.cpp", *linking, "-o", library)
+
+
+def _mirror_as_cuda_build(torch, mirror):
+    """The launcher and bootstrap read torch's version from its files, without importing it."""
+    shutil.rmtree(mirror, ignore_errors=True)
+    mirror.mkdir(parents=True)
+    for entry in torch.iterdir():
+        if entry.name not in ("version.py", "__pycache__"):
+            (mirror / entry.name).symlink_to(entry)
+    version = (torch / "version.py").read_text().replace("+cpu", "+cu130")
+    (mirror / "version.py").write_text(re.sub(r"(?m)^(cuda\b.*)None$", r"\1'13.0'", version))
 
 
 def _compile(*words):

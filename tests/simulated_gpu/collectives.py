@@ -4,6 +4,7 @@ gloo's own collectives on CUDA tensors are served in the same way.
 """
 
 import ctypes
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ _CUDA = torch.device("cuda")
 observers = []  # Each is called with a Call, as it starts.
 _streams = defaultdict(streams.Stream)
 _kept = []
+_aborted = threading.Event()
 
 
 @dataclass
@@ -50,22 +52,41 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         super().__init__(store, rank, size, options._timeout)
 
     def abort(self):
-        """Leaves what is in flight unfinished, where NCCL would end it with garbage."""
+        _aborted.set()
 
 
 class _Work:
-    def __init__(self, sent, done, tensors):
-        self._sent, self._done = sent, done
-        self._tensors = tensors
+    """Like torch's, it holds the collective's tensors until it is waited for, or has ended."""
+
+    def __init__(self, call, tensors):
+        self._call, self._tensors = call, tensors
+        self._products = native.counters.products
+        self._received = False
+        self.sent = self.done = None
+
+    def receive(self, results):
+        self._call.overlapped = native.counters.products > self._products
+        if not self._succeeds():
+            _aborted.wait()  # NCCL doesn't notice that a rank on its own machine has gone.
+        self._received = True
+        return [result.data_ptr() for result in results]
 
     def is_completed(self):
-        return self._sent.is_completed()
+        return self._received or (self.sent.is_completed() and self._succeeds())
+
+    def _succeeds(self):
+        try:
+            return self.sent.wait()  # As on a GPU, nothing interrupts this.
+        except RuntimeError:
+            if self._call.backend == "gloo":
+                raise
+            return False
 
     def wait(self, timeout=None):
         if timeout is not None:
-            self._sent.wait(timeout)
-        self._done.wait()
-        self._tensors.clear()
+            self.sent.wait(timeout)
+        self.done.wait()
+        self._tensors = None
         return True
 
 
@@ -128,14 +149,13 @@ def _start(method, group, args):
     copies = {id(each): torch.zeros(each.shape, dtype=each.dtype, device="cpu") for each in tensors}
     largest = max(tensors, key=lambda tensor: tensor.nbytes)
     call = Call(method, dist.get_backend(group), largest.nbytes, largest.dtype)
-    results = [copies[id(tensor)] for tensor in outputs]
-    products, sent = native.counters.products, []
+    work = _Work(call, tensors)
 
     def start(contents):
         for tensor, data in zip(inputs, contents, strict=True):
             ctypes.memmove(copies[id(tensor)].data_ptr(), data, len(data))
-        sent.append(_send(method, backend, _replaced(args, copies)))
-        return partial(_receive, sent[0], call, products, results, tensors)
+        work.sent = _send(method, backend, _replaced(args, copies))
+        return partial(work.receive, [copies[id(tensor)] for tensor in outputs])
 
     stream = _streams[group.group_name]
     stream.wait_stream(streams.current_stream())
@@ -144,7 +164,8 @@ def _start(method, group, args):
     native.counters.launches += 1
     for observer in observers:
         observer(call)
-    return _Work(sent[0], stream.record_event(), tensors)
+    work.done = stream.record_event()
+    return work
 
 
 def _send(method, backend, args):
@@ -160,10 +181,3 @@ def _send(method, backend, args):
         return backend.allreduce([whole], summing)
     name = {"all_gather_single": "_allgather_base", "all_to_all_single": "alltoall_base"}
     return getattr(backend, name.get(method, method))(*tensors, options)
-
-
-def _receive(sent, call, products, results, _held):
-    """torch holds a collective's tensors until it is waited for, or has ended."""
-    call.overlapped = native.counters.products > products
-    sent.wait()  # As on a GPU, nothing interrupts this.
-    return [result.data_ptr() for result in results]

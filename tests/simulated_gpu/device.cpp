@@ -247,6 +247,9 @@ void run_operator(const OperatorHandle& op, torch::jit::Stack* stack) {
       if (value->toDevice().has_index()) device = value->toDevice();
       *value = Device(kCPU);
     }
+    if (value->isStorage()) {  // For `set_`, whose result is relabelled with it.
+      value->toStorage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(kCPU);
+    }
     for_each_tensor(*value++, [&](const Tensor& tensor) {
       const bool is_index = kIndexing.count(name) && argument.name() == "indices";
       waits |= is_index && (tensor.is_cpu() || tensor.scalar_type() == kBool);

@@ -2,17 +2,16 @@
 
 import ctypes
 import os
-from functools import partial
 from types import SimpleNamespace
 
 import torch
 
-from tests.simulated_gpu import native, streams
+from tests.simulated_gpu import native, operators, streams
 
 NAME = "Simulated GPU"
 _generator = torch.Generator()
 _asked_driver = False
-_kept = []  # Callbacks and registrations end when they are collected.
+_kept = []  # ctypes' callbacks end when they are collected.
 
 
 def install():
@@ -26,12 +25,14 @@ def install():
     ctypes.c_uint64.in_dll(native.driver, "standin_devices").value = 2**64 - 1
     os.register_at_fork(after_in_child=_forbid_after_fork)
 
-    torch.version.cuda = "13.0"
     torch._C._cuda_getArchFlags = lambda: "sm_90"
-    torch._C._cuda_getDeviceCount = native.device.device_count
+    torch._C._cuda_getDeviceCount = lambda: native.device.device_count()
+    torch._C._cuda_getCurrentRawStream = lambda index: native.device.get_stream()
+    torch._C._nccl_version = lambda: 2 << 32 | 28 << 16
+    torch._C._nccl_version_suffix = bytes
     torch.UntypedStorage.resize_ = _resize
     torch.Tensor.record_stream = streams.record_stream
-    torch.backends.cuda.is_built = lambda: True
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     for module, names in [
         (torch.cuda, _devices() | _memory() | _random() | _streams()),
         (torch.cuda.memory, _memory()),
@@ -39,7 +40,7 @@ def install():
         (torch.cuda.graphs, {"is_current_stream_capturing": lambda: False}),
     ]:
         vars(module).update(names)
-    _use_flash_attention()
+    operators.install()
 
 
 def _reporting(function):
@@ -104,7 +105,7 @@ def _devices():
         "_lazy_init": _lazy_init,
         "_is_compiled": lambda: True,
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
         "is_available": _is_available,
         "device_count": lambda: native.device.device_count(),
         "current_device": _current_device,
@@ -157,29 +158,15 @@ def _random():
     }
 
 
+def _new_storage(kind, *args, device=None, **options):
+    if device is not None and torch.device(device).type == "cuda":
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+    return torch._C.StorageBase.__new__(kind, *args, **options | ({"device": device} if device else {}))
+
+
 def _resize(storage, size, resize=torch.UntypedStorage.resize_):
     if storage.device.type != "cuda":
         return resize(storage, size)
     if message := native.device.resize(storage._cdata, size):
         raise torch.OutOfMemoryError(message.decode())
     return storage
-
-
-def _use_flash_attention():
-    """A GPU never holds the whole matrix of scores, as torch's fallback does."""
-    fallback = torch.ops.aten._scaled_dot_product_attention_math
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-
-    def attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-        if attn_mask is not None and attn_mask.dtype is torch.bool:
-            attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
-        fits = query.dim() == 4 and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-        if dropout_p or not fits or (attn_mask is not None and attn_mask.requires_grad):
-            return fallback(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
-        masked = partial(flash, attn_mask=attn_mask, scale=options.get("scale"))
-        return masked(query, key, value, 0.0, is_causal)[0]
-
-    library = torch.library.Library("aten", "IMPL")
-    for key in ("CUDA", "AutogradCUDA"):
-        library.impl("scaled_dot_product_attention", attend, key)
-    _kept.append(library)

@@ -5,5 +5,6 @@ from importlib import import_module
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
-import_module("tests.simulated_gpu.startup").await_torch()
+startup = import_module("tests.simulated_gpu.startup")
 del sys.path[0]
+startup.await_torch()
