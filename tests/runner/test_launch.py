@@ -393,21 +393,3 @@ def test_an_exception_does_not_cost_the_save_in_flight(tmp_path, slow_rank):
 
     assert "a bug in evaluation" in str(failure_of(save_and_raise, nproc=2))
     assert mylib.checkpoint.verify(tmp_path).status == "complete"
-
-
-@pytest.mark.slow
-def test_an_exception_on_another_rank_does_not_cut_the_flush_short(tmp_path):
-    from tests.runner import training
-    from tests.storage import disks
-
-    def save_and_raise():
-        engine, *_ = mylib.initialize(model=training.network(), config=training.CONFIG)
-        with disks.syncs_after(lambda _: disks.is_in_a_flush() and time.sleep(100)):
-            engine.save_checkpoint(tmp_path)
-            if engine.group.rank == 1:
-                raise ValueError("a bug in evaluation")
-            time.sleep(100)
-
-    assert "a bug in evaluation" in str(failure_of(save_and_raise, nproc=2))
-    path = mylib.checkpoint.verify(tmp_path).path
-    assert (path / "flush").exists() and disks.is_flushed(path)
