@@ -4,7 +4,9 @@ The engine emits events and obeys requests. It doesn't know who is at the other 
 the MLflow writer, a signal handler or nobody.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any
@@ -87,6 +89,7 @@ _requests: list[Request] = []
 has_stopped = False
 # Work that may outlast the program's own code. Each call waits for some, and raises if it failed.
 loose_ends: set[Callable[[], None]] = set()
+os.register_at_fork(after_in_child=loose_ends.clear)  # The threads that do it stay with the parent.
 
 
 def subscribe(reader: Reader) -> None:
@@ -113,3 +116,10 @@ def take_requests() -> Request:
     while _requests:
         taken |= _requests.pop()
     return taken
+
+
+def tie_loose_ends() -> None:
+    """Waits for all of them, even if one fails."""
+    with ExitStack() as stack:
+        while loose_ends:
+            stack.callback(loose_ends.pop())

@@ -147,6 +147,7 @@ def write_safetensors(
     for other in path.parent.iterdir():
         if other not in contents and of_an_export.fullmatch(other.name):
             other.unlink()
+            files.sync_path(path.parent)
     return index if len(shards) > 1 else path
 
 
@@ -164,7 +165,11 @@ def split(entries: list[files.Entry], max_bytes: float) -> list[list[files.Entry
 
 
 def publish(contents: dict[Path, Make]) -> None:
-    """Writes files. Those that exist already are replaced only once all the new ones are whole."""
+    """Writes files into one folder, and returns once they are on the disk.
+
+    Those that exist already are replaced only once all the new ones are whole. The last is the one
+    that a reader opens, such as the index of the shards before it.
+    """
     drafts: dict[Path, Path] = {}
     try:
         try:
@@ -177,24 +182,19 @@ def publish(contents: dict[Path, Make]) -> None:
             for draft in drafts.values():
                 draft.unlink(missing_ok=True)
             raise
+        if len(drafts) > 1 and drafts[path] != path:
+            # Or an interruption would leave old and new shards that load as one model.
+            path.unlink()
+            files.sync_path(path.parent)
         for path, draft in drafts.items():
             if draft != path:
-                _replace(path, draft)
+                files.replace(path, draft)
+        files.sync_folders(path.parent)
     except OSError as error:
         raise CheckpointError(
             f"{error.filename or path} couldn't be written: {error.strerror}. "
             "Free some space or choose another folder."
         ) from error
-
-
-def _replace(path: Path, draft: Path) -> None:
-    try:
-        draft.replace(path)
-    except OSError:  # A mount that can't rename.
-        path.unlink()
-        with draft.open("rb") as source:
-            files.write(path, iter(partial(source.read, 16 << 20), b""))
-        draft.unlink()
 
 
 def _extra_state(reader: Reader) -> dict[str, Any]:

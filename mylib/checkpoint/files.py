@@ -1,6 +1,6 @@
 """All that a checkpoint asks of a file system: make a file front to back, read it, delete it.
 
-Cloud mounts refuse rename, append, writes after a seek, locks and mmap, so none is used.
+Cloud mounts refuse rename, append, writes after a seek, locks and mmap, so none is needed.
 """
 
 import errno
@@ -10,7 +10,8 @@ import mmap
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ PAGE = 4096
 
 # What a mount answers when it has no such call, as opposed to having lost the data.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+_CANNOT_RENAME = (*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EEXIST)
 
 
 class Entry(NamedTuple):
@@ -56,13 +58,26 @@ def on_a_page(data: bytes) -> memoryview:
     return memoryview(pages)
 
 
-def write(path: Path, chunks: Iterable[bytes | memoryview], *, sync: bool = True) -> None:
-    """Makes a new file. With `sync`, it is on the disk when this returns."""
-    (finish if sync else close)(start(path, chunks))
+def write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Makes a new file. Its bytes are on the disk when this returns; `sync_path` keeps its name."""
+    finish(start(path, chunks))
+
+
+def replace(path: Path, draft: Path) -> None:
+    """Moves a finished file over another, in one step where the mount can rename."""
+    try:
+        draft.replace(path)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+        path.unlink(missing_ok=True)
+        with draft.open("rb") as source:
+            write(path, iter(partial(source.read, 16 << 20), b""))
+        draft.unlink()
 
 
 def start(path: Path, chunks: Iterable[bytes | memoryview], *, direct: bool = False) -> FileIO:
-    """Makes a new file and hands it to the system. Give the result to `finish` or `close`.
+    """Makes a new file and hands it to the system. Give the result to `finish`.
 
     `direct` bypasses the page cache for as long as the chunks are whole, aligned pages and the file
     system allows it. That costs no CPU, and doesn't push the training data out of memory.
@@ -88,11 +103,6 @@ def finish(file: FileIO) -> None:
         sync(file.fileno())
 
 
-def close(file: FileIO) -> None:
-    with _naming(Path(file.name)):
-        file.close()
-
-
 def sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
@@ -101,15 +111,31 @@ def sync(descriptor: int) -> None:
             raise
 
 
-def sync_path(path: Path, dir_fd: int | None = None) -> None:
-    """Makes a file, or the names in a folder, last through a power cut, where that can be asked."""
-    with suppress(PermissionError), _naming(path):
-        # Opening a pipe would otherwise never return.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)
+def sync_path(path: Path) -> None:
+    """Makes a file, or the names in a folder, last through a power cut."""
+    with _naming(path):
+        try:
+            # Opening a pipe would otherwise never return.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except PermissionError:  # Such as a folder above ours that we may only pass through.
+            return
         try:
             sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync_folders(folder: Path) -> None:
+    """The folder and all above it on its disk: any of them may have been made a moment ago."""
+    real = folder.resolve()
+    try:
+        for each in (real, *real.parents):
+            sync_path(each)
+            if each.is_mount():
+                break
+    except OSError as error:
+        error.filename = str(folder)  # The one that the user knows.
+        raise
 
 
 def size_of(path: Path) -> int:

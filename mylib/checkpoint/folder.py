@@ -4,7 +4,6 @@ A save is never changed, and it counts from the moment its manifest is whole. Wh
 written or deleted it holds a marker, which is how an interrupted save differs from a damaged one.
 """
 
-import logging
 import os
 import re
 import warnings
@@ -17,7 +16,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Literal
 
-from mylib.checkpoint import files, flushing
+from mylib.checkpoint import files
 from mylib.checkpoint.manifest import MAX_MANIFEST_BYTES, Damaged, Extent, Manifest, Unreadable
 from mylib.errors import CheckpointError
 
@@ -27,8 +26,6 @@ _LATEST = "latest"
 _SAVE = re.compile(r"save-([0-9]{6,18})")
 _STEP_TAG = re.compile(r"global_step[0-9]+")
 _FILES_AT_ONCE = 4  # One reader leaves a disk, and more so a cloud mount, mostly idle.
-
-_log = logging.getLogger("mylib")
 
 Folder = str | os.PathLike[str]
 
@@ -49,9 +46,7 @@ class Save:
 
     @property
     def status(self) -> Literal["complete", "interrupted", "damaged"]:
-        """From the manifest alone, unless a machine went down over it. `verify` reads the rest."""
-        if self._was_torn:
-            return "interrupted"
+        """From the manifest alone. `verify` reads the rest."""
         if isinstance(self._parsed, Manifest):
             return "complete"
         if isinstance(self._parsed, Unreadable):
@@ -64,10 +59,6 @@ class Save:
             if isinstance(self._parsed, Damaged):
                 raise self._parsed
             return self._parsed
-
-    @cached_property
-    def _was_torn(self) -> bool:
-        return flushing.was_torn(self.path, self._parsed)
 
     @cached_property
     def _parsed(self) -> Manifest | Damaged:
@@ -98,12 +89,6 @@ def newest(folder: Folder, tag: str | int | None = None) -> Save | None:
     top = as_path(folder)
     found = saves(top) if tag is None else _newest_first(_saves_in(tag_folder(top, tag)))
     for save in found:
-        if save._was_torn:
-            _log.warning(
-                "%s is passed over: it isn't whole, and its machine restarted before the disk had "
-                "confirmed it.",
-                save.path,
-            )
         if save.status == "interrupted":
             continue
         chosen = tag is not None or top in (save.path, save.path.parent)
@@ -179,10 +164,11 @@ def blaming(save: Save, name: str) -> Iterator[None]:
 def as_path(folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike) or "\0" in os.fspath(folder) or folder == "":
         raise CheckpointError(f"A checkpoint folder must be a path, not {folder!r}.")
-    if re.match(r"dbfs:/|[a-z][a-z0-9]+://", os.fspath(folder)):
+    if url := re.match(r"dbfs:/|[a-z][a-z0-9]+://", os.fspath(folder)):
+        # The rest of a URL may hold a password.
         raise CheckpointError(
-            f"{folder} is a URL, and checkpoints need a folder. Give the path where that storage "
-            "is mounted, such as /Volumes/... or /dbfs/... on Databricks."
+            f"{url[0]}... is a URL, and checkpoints need a folder. Give the path where that "
+            "storage is mounted, such as /Volumes/... or /dbfs/... on Databricks."
         )
     return Path(folder).expanduser().absolute()
 
@@ -206,6 +192,10 @@ def step_tag(step: int) -> str:
     return f"global_step{step}"
 
 
+def is_step_tag(tag: str) -> bool:
+    return _STEP_TAG.fullmatch(tag) is not None
+
+
 def data_file(rank: int, index: int) -> str:
     return f"rank-{rank}-{index:04d}.safetensors"
 
@@ -216,24 +206,16 @@ def begin(top: Path, tag: str) -> Save:
     existing = _saves_under(top)
     for save in existing:
         # Under any other tag, another run may be writing at this moment.
-        ours = save.tag == tag or _STEP_TAG.fullmatch(save.tag)
+        ours = save.tag == tag or is_step_tag(save.tag)
         if ours and _is_marked(save) and save.status == "interrupted":
             discard(save)
     save = Save(home / f"save-{_number(existing[0]) + 1 if existing else 1:06d}")
     if tag == _LATEST and home.is_file():
         home.unlink()
     save.path.mkdir(parents=True)
+    files.write(save.path / _MARKER, ())
+    files.sync_folders(save.path)
     return save
-
-
-def mark_begun(save: Save, sync: bool) -> None:
-    """Without `sync`, here and in `commit` and `tidy`, a flush must follow."""
-    files.write(save.path / _MARKER, (), sync=sync)
-    if sync:
-        for folder in (save.path, *islice(save.path.parents, 2)):
-            files.sync_path(folder)
-    else:
-        flushing.leave_note(save.path)
 
 
 def replaces_latest(save: Save) -> bool:
@@ -245,51 +227,46 @@ def replaces_latest(save: Save) -> bool:
 
 
 def is_begun(save: Save) -> bool:
-    """Whether it is still between `begin` and `tidy`, and hasn't been deleted."""
+    """Whether it is still between `begin` and the end of `commit`, and hasn't been deleted."""
     return (save.path / _MARKER).exists()
 
 
-def commit(save: Save, manifest: Manifest, sync: bool) -> None:
-    """All of the save's other files must be written and, with `sync`, on the disk."""
-    if sync:
-        files.sync_path(save.path)
-    files.write(save.path / MANIFEST, [manifest.encode()], sync=sync)
-    if sync:
-        files.sync_path(save.path)
+def commit(save: Save, manifest: Manifest) -> None:
+    """Follows the syncs of the save's other files. When it returns, a power cut loses nothing."""
+    files.sync_path(save.path)
+    files.write(save.path / MANIFEST, [manifest.encode()])
+    files.sync_path(save.path)
+    if manifest.summary.latest:
+        _point_latest_at(save)
+    (save.path / _MARKER).unlink()
+    files.sync_path(save.path)
 
 
-def tidy(save: Save, latest: bool, sync: bool) -> None:
-    """Follows a commit, and may be cut short at any point."""
+def withdraw(save: Save) -> None:
+    """Takes back a save that failed, at whatever point, and gives its space back."""
     top = save.path.parents[1]
-    with suppress(OSError):
-        (save.path / _MARKER).unlink()
-    if latest:
-        # Only for scripts that look for DeepSpeed's file to see whether they can resume.
-        with suppress(OSError):
-            (top / _LATEST).unlink(missing_ok=True)
-            files.write(top / _LATEST, [save.tag.encode()], sync=sync)
+    discard(save)
+    with suppress(OSError, Damaged, CheckpointError):
+        if files.read_whole(top / _LATEST, files.PAGE) == save.tag.encode():
+            if earlier := newest(top):
+                _point_latest_at(earlier)
+            else:
+                (top / _LATEST).unlink()
 
 
-def may_supersede(new: Save, keep: int | None) -> bool:
-    """Whether `prune` may find something to delete once this save is complete. It reads no file."""
-    others = [save.tag for save in _saves_under(new.path.parents[1]) if save != new]
-    by_step = sum(bool(_STEP_TAG.fullmatch(tag)) for tag in (new.tag, *others))
-    return new.tag in others or (keep is not None and by_step > keep)
+def _point_latest_at(save: Save) -> None:
+    """Scripts that find no DeepSpeed `latest` file start from scratch, so it is never absent."""
+    top, draft = save.path.parents[1], save.path / _LATEST
+    if not (top / _LATEST).is_dir():  # A tag may have that name.
+        draft.unlink(missing_ok=True)
+        files.write(draft, [save.tag.encode()])
+        files.replace(top / _LATEST, draft)
+        files.sync_path(top)
 
 
 def prune(new: Save, keep: int | None) -> None:
-    """Follows `tidy`, once the new save is on the disk. The next one does the same work."""
-    if not (superseded := _superseded(new, keep)):
-        return
-    try:
-        # A load may choose one of these in place of the new save.
-        for save in _saves_under(new.path.parents[1]):
-            if save not in superseded and not is_begun(save):
-                flushing.complete(save.path)
-    except OSError as error:
-        warnings.warn(f"No save was deleted, as {save.path} isn't safe: {error}", stacklevel=2)
-        return
-    for save in superseded:
+    """Follows `commit`, and may be cut short at any point. The next one does the same work."""
+    for save in _superseded(new, keep):
         discard(save)
 
 
@@ -305,25 +282,26 @@ def _superseded(new: Save, keep: int | None) -> list[Save]:
     others = [save for save in older if save.tag != new.tag]
     complete = [save for save in (new, *others) if save.status == "complete"]
     chosen = next((save for save in complete if manifest_of(save).summary.latest), None)
-    by_step = [save for save in complete if _STEP_TAG.fullmatch(save.tag)]
-    if len(by_step) < keep:
-        return replaced
-    # A torn save takes none of the places, and goes when it would have gone if it were whole.
-    torn = [save for save in others if save._was_torn and _STEP_TAG.fullmatch(save.tag)]
-    beyond = by_step[keep:] + [save for save in torn if _number(save) < _number(by_step[keep - 1])]
-    return replaced + [save for save in beyond if save is not chosen]
+    by_step = [save for save in complete if is_step_tag(save.tag)]
+    return replaced + [save for save in by_step[keep:] if save is not chosen]
 
 
 def discard(save: Save) -> None:
     """Failing to delete is no reason to stop training, or to hide the error that led here."""
     try:
+        # With these syncs, a power cut leaves the save whole or interrupted, and never damaged.
         with suppress(OSError):
             files.write(save.path / _MARKER, ())
+            files.sync_path(save.path)
         (save.path / MANIFEST).unlink(missing_ok=True)
+        with suppress(OSError):
+            files.sync_path(save.path)
         for name in set(_names_in(save.path)) - {_MARKER}:
             (save.path / name).unlink(missing_ok=True)
         (save.path / _MARKER).unlink(missing_ok=True)
         save.path.rmdir()
+    except FileNotFoundError:
+        pass
     except OSError as error:
         warnings.warn(f"{save.path} couldn't be deleted: {error}", stacklevel=2)
     with suppress(OSError):

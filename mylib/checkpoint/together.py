@@ -1,5 +1,6 @@
 """What the ranks do together. Whatever fails on one of them is raised on all."""
 
+import errno
 import json
 import logging
 import secrets
@@ -8,12 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from mylib import events
-from mylib.checkpoint import flushing, folder
+from mylib.checkpoint import folder
 from mylib.checkpoint.folder import Folder, Save
 from mylib.checkpoint.manifest import Contents, Damaged, Manifest, Summary, merge
 from mylib.checkpoint.reader import Reader
@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 30 * 60
 _COMMIT_SECONDS = 120
 _POLL_SECONDS = 0.02
 _BACKGROUND = "mylib-commit"
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _log = logging.getLogger("mylib")
 
@@ -38,14 +39,6 @@ class Peers(Protocol):
     def size(self) -> int: ...
 
     def exchange(self, label: str, payload: bytes = b"") -> list[bytes]: ...
-
-
-class Until(Enum):
-    """How long a save holds up training. The values are those of `save_checkpoint`'s `wait`."""
-
-    COPIED = False  # Threads write and commit it.
-    WRITTEN = True  # It is committed. A flush follows, where that puts no other save at risk.
-    ON_DISK = "disk"
 
 
 class _PartMissing(CheckpointError, PeerError):
@@ -84,9 +77,10 @@ def _explain(error: BaseException) -> str:
             "deletes or unmounts it, and save again."
         )
     if isinstance(error, OSError) and error.filename:
+        cure = "Free some space" if error.errno in _OUT_OF_SPACE else "Check that disk"
         return (
             f"{error.filename} couldn't be written: {error.strerror}. Earlier saves are intact. "
-            "Free some space or choose another folder, and save again."
+            f"{cure} or choose another folder, and save again."
         )
     return f"The checkpoint failed with {type(error).__name__}: {error}"
 
@@ -155,20 +149,19 @@ class Saving:
         tag: str | int,
         *,
         keep: int | None = None,
-        until: Until = Until.ON_DISK,
+        background: bool = False,
         on_commit: Callable[[Save], None] = lambda save: None,
     ) -> None:
-        self._peers, self._keep, self._on_commit = peers, keep, on_commit
-        self._background = until is Until.COPIED
+        self.peers, self._keep, self._on_commit = peers, keep, on_commit
+        self._background = background
         self._written: Future[None] = Future()
         self._committed: Future[None] = Future()
         self._hopeless = threading.Event()
         self._thread: threading.Thread | None = None
         self._counts = False
-        self.flush: flushing.Flush | None = None  # Rank 0's, if one follows the commit.
 
         def request() -> tuple[str, str]:
-            return str(folder.tag_folder(folder.as_path(top), tag)), repr(until.value)
+            return str(folder.tag_folder(folder.as_path(top), tag)), repr(not background)
 
         _await_background_saves()
         homes, waits = zip(*share(peers, "the naming of a save", request), strict=True)
@@ -176,18 +169,10 @@ class Saving:
         _require_same("`wait`", waits)
         home = Path(homes[0])
 
-        def begin() -> tuple[str, bool] | None:
-            if peers.rank > 0:
-                return None
-            save = folder.begin(home.parent, home.name)
-            # If others went before this one was on the disk, a power cut could take them all.
-            stands_alone = until is Until.WRITTEN and not folder.may_supersede(save, keep)
-            cached = stands_alone and flushing.can_follow(save.path)
-            folder.mark_begun(save, sync=not cached)
-            return str(save.path), cached
+        def begin() -> str | None:
+            return None if peers.rank else str(folder.begin(home.parent, home.name).path)
 
-        path, self._cached = share(peers, "the start of a save", begin)[0]
-        self.save = Save(Path(path))
+        self.save = Save(Path(share(peers, "the start of a save", begin)[0]))
 
     @property
     def failed(self) -> bool:
@@ -202,9 +187,7 @@ class Saving:
         memory_bytes: int = 0,
     ) -> None:
         """In the background, training may then change all that `fill` gave to the writer."""
-        self._writer = Writer(
-            self.save.path, self._peers.rank, file_bytes, memory_bytes, self._cached
-        )
+        self._writer = Writer(self.save.path, self.peers.rank, file_bytes, memory_bytes)
 
         def stage() -> str:
             # A cached mount may not show rank 0's folder yet. One that isn't shared fails later.
@@ -213,12 +196,12 @@ class Saving:
             return self._writer.finish().model_dump_json()
 
         try:
-            self._parts = share(self._peers, "the contents of a save", stage)
+            self._parts = share(self.peers, "the contents of a save", stage)
         except BaseException as error:
             self._writer.abandon()
             if isinstance(error, CheckpointError):
                 # No rank may still be making files when the folder goes.
-                self._peers.exchange("the end of a failed save")
+                self.peers.exchange("the end of a failed save")
                 self._give_up()
             raise
         self._summary = summary
@@ -229,12 +212,12 @@ class Saving:
             self._thread.start()
 
     def settle(self) -> None:
-        """Returns on every rank once the save is committed, or raises on every rank."""
+        """Returns on every rank once the save is on the disk, or raises on every rank."""
         events.loose_ends.discard(self.settle_alone)
         if self._thread is None:
             _capture(self._written, self._writer.wait)
         try:
-            share(self._peers, "the end of a save", self._written.result)
+            share(self.peers, "the end of a save", self._written.result)
         except BaseException as error:
             self._hopeless.set()
             if self._thread:
@@ -242,11 +225,9 @@ class Saving:
             if isinstance(error, CheckpointError):
                 self._give_up()
             raise
-        if self._thread is None and self._peers.rank == 0:
+        if self._thread is None and self.peers.rank == 0:
             _capture(self._committed, self._commit)
-        share(self._peers, "the commit of a save", self._join)
-        if self._cached and self._peers.rank > 0:
-            flushing.complete_before_exit(self.save.path)
+        share(self.peers, "the commit of a save", self._join)
 
     def settle_alone(self) -> None:
         """Waits for a background save with no collective, as the other ranks may be gone."""
@@ -260,11 +241,11 @@ class Saving:
             raise CheckpointError(_explain(error)) from error
         # If this rank now left with an error, a launcher would end rank 0 before its commit.
         deadline = time.monotonic() + _COMMIT_SECONDS
-        while self._peers.rank and self._is_pending() and time.monotonic() < deadline:
+        while self.peers.rank and self._is_pending() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
     def _is_pending(self) -> bool:
-        failures = (self._report(rank, "failed") for rank in range(self._peers.size))
+        failures = (self._report(rank, "failed") for rank in range(self.peers.size))
         return folder.is_begun(self.save) and not any(map(Path.exists, failures))
 
     def _join(self) -> None:
@@ -275,25 +256,25 @@ class Saving:
 
     def _finish_alone(self) -> None:
         _capture(self._written, self._write_and_report)
-        if self._peers.rank == 0 and not self._written.exception():
+        if self.peers.rank == 0 and not self._written.exception():
             _capture(self._committed, self._commit_once_reported)
         for step in (self._written, self._committed):
-            # If a plain script ends before another step, nothing is left to raise it.
+            # It is raised later, but a notebook may never make another call.
             if step.done() and (error := step.exception()):
                 _log.error("A background save failed. %s", _explain(error))
 
     def _write_and_report(self) -> None:
         try:
             self._writer.wait()
-            self._report(self._peers.rank, "done").touch(exist_ok=False)
+            self._report(self.peers.rank, "done").touch(exist_ok=False)
         except BaseException:
             with suppress(OSError):
-                self._report(self._peers.rank, "failed").touch(exist_ok=False)
+                self._report(self.peers.rank, "failed").touch(exist_ok=False)
             raise
 
     def _commit_once_reported(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for rank in range(self._peers.size):
+        for rank in range(self.peers.size):
             while not self._report(rank, "done").exists():
                 gave_up = self._report(rank, "failed").exists() or time.monotonic() > deadline
                 if gave_up or not folder.is_begun(self.save) or self._hopeless.wait(_POLL_SECONDS):
@@ -308,17 +289,12 @@ class Saving:
 
     def _commit(self) -> None:
         try:
-            manifest = self._manifest()
-            folder.commit(self.save, manifest, sync=not self._cached)
+            folder.commit(self.save, self._manifest())
         except BaseException:
             self._give_up()
             raise
         self._counts = True
-        folder.tidy(self.save, manifest.summary.latest, sync=not self._cached)
-        if self._cached:
-            self.flush = flushing.Flush(self.save.path)
-        else:
-            folder.prune(self.save, self._keep)
+        folder.prune(self.save, self._keep)
         self._on_commit(self.save)
 
     def _manifest(self) -> Manifest:
@@ -342,8 +318,8 @@ class Saving:
 
     def _give_up(self) -> None:
         """Gives the space back, which matters most when the disk is full."""
-        if self._peers.rank == 0 and not self._counts:
-            folder.discard(self.save)
+        if self.peers.rank == 0 and not self._counts:
+            folder.withdraw(self.save)
 
 
 def _capture(outcome: Future[None], work: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 The copy lets a caller reuse a tensor at once, wherever it lives, while threads keep the disk busy.
 A background save is the same thing with enough buffers that the caller never waits for one.
-A save into the page cache needs no buffer for a tensor that stays as it is until the end.
 """
 
 from collections import deque
@@ -44,19 +43,13 @@ class _Staged(NamedTuple):
     entry: files.Entry
     stored: StoredTensor
     piece: Piece
-    memory: memoryview
 
 
 class Writer:
-    """Uses three buffers of `file_bytes`, or as many as fit in `memory_bytes` if the disk lags.
+    """Uses three buffers of `file_bytes`, or as many as fit in `memory_bytes` if the disk lags."""
 
-    With `cached`, the files are left in the page cache. Otherwise they bypass it, and are synced.
-    """
-
-    def __init__(
-        self, folder: Path, rank: int, file_bytes: int, memory_bytes: int = 0, cached: bool = False
-    ) -> None:
-        self._folder, self._rank, self._file_bytes, self._cached = folder, rank, file_bytes, cached
+    def __init__(self, folder: Path, rank: int, file_bytes: int, memory_bytes: int = 0) -> None:
+        self._folder, self._rank, self._file_bytes = folder, rank, file_bytes
         self._most_buffers = max(_THREADS + 1, memory_bytes // file_bytes)
         self._files: dict[str, StoredFile] = {}
         self._tensors: dict[str, dict[str, StoredTensor]] = {}
@@ -81,26 +74,15 @@ class Writer:
         for index, tensor in enumerate(encoded):
             self.add(VALUE, f"{name}.{index}", tensor)
 
-    def add_run(
-        self,
-        key: str,
-        name: str,
-        shape: tuple[int, ...],
-        start: int,
-        run: Tensor,
-        lasts: bool = False,
-    ) -> None:
-        """Adds the elements from `start` on of a flattened tensor. Other calls add the rest.
-
-        A run `lasts` if only training changes it.
-        """
+    def add_run(self, key: str, name: str, shape: tuple[int, ...], start: int, run: Tensor) -> None:
+        """Adds the elements from `start` on of a flattened tensor. Other calls add the rest."""
         named = self._tensors.setdefault(key, {})
         if name not in named:
             named[name] = StoredTensor(dtype=values.dtype_name(run.dtype), shape=shape, pieces=[])
         stored = named[name]
         most = min(PIECE_BYTES, self._file_bytes) // stored.itemsize
         for skip in range(0, len(run), most):
-            self._stage(f"{key}/{name}", stored, start + skip, run[skip : skip + most], lasts)
+            self._stage(f"{key}/{name}", stored, start + skip, run[skip : skip + most])
 
     def finish(self) -> Contents:
         """Starts the last write. The contents are final, but not yet all on the disk."""
@@ -125,15 +107,13 @@ class Writer:
         self._lent.clear()
         self._buffer = None
 
-    def _stage(
-        self, label: str, stored: StoredTensor, start: int, run: Tensor, lasts: bool
-    ) -> None:
+    def _stage(self, label: str, stored: StoredTensor, start: int, run: Tensor) -> None:
         if self._used + run.nbytes > self._file_bytes:
             self._start_write()
-        memory = memory_of(dense(run) if lasts and self._cached and run.is_cpu else self._copy(run))
+        memory = memory_of(self._copy(run))
         entry = files.Entry(f"{label}@{start}", stored.dtype, (len(run),), run.nbytes)
         piece = Piece(start, len(run), "", self._used, checksum(memory))
-        self._staged.append(_Staged(entry, stored, piece, memory))
+        self._staged.append(_Staged(entry, stored, piece))
         self._used += run.nbytes
 
     def _copy(self, run: Tensor) -> Tensor:
@@ -150,37 +130,29 @@ class Writer:
         return aligned_empty(self._file_bytes)
 
     def _start_write(self) -> None:
-        if not self._staged:
+        if self._buffer is None:
             return
         name = data_file(self._rank, len(self._files))
         header = files.safetensors_header(each.entry for each in self._staged)
-        for _, stored, piece, _ in self._staged:
+        for _, stored, piece in self._staged:
             stored.pieces.append(piece._replace(file=name, offset=len(header) + piece.offset))
         self._files[name] = StoredFile(
             nbytes=len(header) + self._used,
             header_bytes=len(header),
             header_checksum=checksum(header),
         )
-        if self._cached or self._buffer is None:
-            data = [each.memory for each in self._staged]
-        else:
-            data = [memory_of(self._buffer[: self._used])]  # Direct I/O needs whole pages.
-        chunks = [files.on_a_page(header), *data]
-        write = self._threads.submit(
-            files.start, self._folder / name, chunks, direct=not self._cached
-        )
+        chunks = [files.on_a_page(header), memory_of(self._buffer[: self._used])]
+        write = self._threads.submit(files.start, self._folder / name, chunks, direct=True)
         self._writes.append(write)
-        if self._buffer is not None:
-            self._lent.append((write, self._buffer))
+        self._lent.append((write, self._buffer))
         self._buffer, self._used, self._staged = None, 0, []
         if (len(self._writes) - len(self._syncs)) * self._file_bytes >= _UNSYNCED_BYTES:
             self._start_syncs()
 
     def _start_syncs(self) -> None:
         # The threads take work in order, so the write that a sync waits for has begun.
-        finish = files.close if self._cached else files.finish
         self._syncs += [
-            self._threads.submit(lambda write: finish(write.result()), write)
+            self._threads.submit(lambda write: files.finish(write.result()), write)
             for write in self._writes[len(self._syncs) :]
         ]
 

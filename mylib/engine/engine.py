@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -175,12 +175,12 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool | Literal["disk"] = True,
+        wait: bool | str = True,
     ) -> Path:
         """Every rank calls it. It loads on any number of ranks, stage and placement.
 
-        It returns once the save is complete, and no kill can lose it. With `wait="disk"` no power
-        cut can either. With `wait=False` it returns once the state is copied.
+        It returns once the save is on the disk. With `wait=False` it returns once the state is
+        copied, and the next `step`, save, load or `destroy` raises if the writing fails.
         """
         self._check_whole()
         return self.saver.save(
@@ -224,9 +224,12 @@ class Engine(nn.Module):
         """End the run and free the training state. The weights can still be used and read."""
         if not self._destroyed:
             self._destroyed = True
-            self.saver.close()
-            tracking.flush(self.module)
-            self.state.drop_training_state()
+            try:
+                self.saver.close()
+            finally:
+                # While a save's error is being raised, this ends the MLflow run as failed.
+                tracking.flush(self.module)
+                self.state.drop_training_state()
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -5,19 +5,18 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from mylib import events
-from mylib.checkpoint import flushing, folder, together
+from mylib.checkpoint import folder, together
 from mylib.checkpoint.exporting import write_state_dict
 from mylib.checkpoint.folder import Folder, Save
-from mylib.checkpoint.together import Until
 from mylib.config.memory import Machine
-from mylib.engine import snapshot
+from mylib.engine import exit_status, snapshot
 from mylib.engine.preemption import watch
 from mylib.engine.restoring import Restoration, Wanted
 from mylib.errors import CheckpointError
@@ -28,6 +27,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("mylib")
 
+# The background save of each group of ranks. Any engine raises its failure, as the one that began
+# it may have been dropped.
+_unsettled: dict[together.Peers, together.Saving] = {}
+os.register_at_fork(after_in_child=_unsettled.clear)
+
 
 class Saver:
     """Every rank calls each method at the same point, except `close`."""
@@ -35,11 +39,10 @@ class Saver:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._config = engine.config.checkpoint
-        self._unsettled: together.Saving | None = None
-        self._flushes: list[flushing.Flush] = []  # On rank 0.
         self._saved_at = self._stepped_at = time.monotonic()
 
     def start(self) -> None:
+        exit_status.check_at_exit()
         if self._config.dir is None:
             return
         together.check_writable(self._engine.group, self._config.dir)
@@ -59,7 +62,7 @@ class Saver:
         """What this rank wants at the end of the step that is about to be taken."""
         config = self._config
         # The next save starts by settling the last one, which tells every rank of its failure.
-        failed = any(each is not None and each.failed for each in (self._unsettled, *self._flushes))
+        failed = (saving := _unsettled.get(self._engine.group)) is not None and saving.failed
         if config.dir is None:
             return Request.SAVE if failed else Request.NONE
         now = time.monotonic()
@@ -74,24 +77,20 @@ class Saver:
         A trainer that keeps checkpoints of its own gives the function that makes one.
         """
         stops = Request.STOP in requests
-        if stops and (save is not None or self._config.dir is not None):
-            # An earlier failure, which was logged, must not cost the run its last save.
-            for earlier in (self.settle, self._check_flushes):
-                with watch.holding_back(), suppress(CheckpointError):
-                    earlier()
+        lost = self._settle_before_last_save() if stops and (save or self._config.dir) else None
         if save is not None:
             with watch.holding_back():
+                self.settle()
                 save()
-                self._check_flushes(wait=stops)
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
-            in_background = self._config.background and not stops
-            self._save(self._config.dir, until=Until.COPIED if in_background else Until.ON_DISK)
+            self._save(self._config.dir, background=self._config.background and not stops)
         else:
             self.settle()
-            self._check_flushes()
             if not stops and self._engine.group.rank == 0:
                 _log.warning("Nothing was saved, as the config has no checkpoint.dir.")
+        if lost is not None:
+            raise lost
         events.has_stopped |= stops
         if stops and watch.signalled:
             watch.terminate()
@@ -104,9 +103,9 @@ class Saver:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool | Literal["disk"] = True,
+        wait: bool | str = True,
     ) -> Path:
-        top, until = self._folder(save_dir, "save_checkpoint"), _until(wait)
+        top = self._folder(save_dir, "save_checkpoint")
         if self._engine.state.gradients.used.any():
             warnings.warn(
                 "A checkpoint holds no gradients, so a run resumed from this one misses the "
@@ -114,7 +113,7 @@ class Saver:
                 stacklevel=3,
             )
         return self._save(
-            top, tag, client_state, save_latest, exclude_frozen_parameters, until=until
+            top, tag, client_state, save_latest, exclude_frozen_parameters, background=not wait
         )
 
     def load(
@@ -161,6 +160,7 @@ class Saver:
         exclude_frozen_parameters: bool = False,
     ) -> Path:
         engine = self._engine
+        self.settle()
         path = together.agree(
             engine.group, "save_16bit_model", lambda: folder.as_path(save_dir) / save_filename
         )
@@ -174,18 +174,35 @@ class Saver:
 
     def settle(self) -> None:
         """Waits for the background save, if there is one, and raises its error on every rank."""
-        saving, self._unsettled = self._unsettled, None
-        if saving is not None:
+        if saving := _unsettled.pop(self._engine.group, None):
             saving.settle()
 
     def close(self) -> None:
-        saving, self._unsettled = self._unsettled, None
         try:
-            if saving is not None:
+            if saving := _unsettled.pop(self._engine.group, None):
                 saving.settle_alone()
-            self._end_flushes(wait=True)
         finally:
             watch.remove(self)
+
+    def _settle_before_last_save(self) -> CheckpointError | None:
+        """A failed background save must not cost a run that is stopping its last save too.
+
+        Returns the error to raise afterwards, unless that save makes up for the failed one.
+        """
+        if (saving := _unsettled.get(self._engine.group)) is None:
+            return None
+        try:
+            with watch.holding_back():
+                self.settle()
+        except CheckpointError as error:
+            top = saving.save.path.parents[1]
+            is_made_up = folder.is_step_tag(saving.save.tag) and self._is_own_folder(top)
+            return None if is_made_up else error
+        return None
+
+    def _is_own_folder(self, top: Folder) -> bool:
+        """Whether the config's `checkpoint` block applies there."""
+        return self._config.dir is None or _same_folder(top, self._config.dir)
 
     def _save(
         self,
@@ -195,10 +212,9 @@ class Saver:
         latest: bool = True,
         exclude_frozen: bool = False,
         *,
-        until: Until,
+        background: bool,
     ) -> Path:
         engine, step = self._engine, self._engine.global_steps
-        is_ours = self._config.dir is not None and _same_folder(top, self._config.dir)
 
         def announce(save: Save) -> None:
             events.emit(events.Saved(0, step, str(save.path)))
@@ -206,37 +222,23 @@ class Saver:
         with watch.holding_back():
             self.settle()
             taken = snapshot.take(engine, client_state, latest, exclude_frozen)
-            self._check_flushes()
             saving = together.Saving(
                 engine.group,
                 top,
                 folder.step_tag(step) if tag is None else tag,
-                keep=self._config.keep if is_ours or self._config.dir is None else None,
-                until=until,
+                keep=self._config.keep if self._is_own_folder(top) else None,
+                background=background,
                 on_commit=announce,
             )
-            memory = self._spare_memory() if until is Until.COPIED else 0
+            memory = self._spare_memory() if background else 0
             saving.write(taken.fill, taken.summary, taken.file_bytes, memory)
-            if until is Until.COPIED:
-                self._unsettled = saving
+            if background:
+                _unsettled[engine.group] = saving
             else:
                 saving.settle()
-            if saving.flush is not None:
-                self._flushes.append(saving.flush)
-                events.loose_ends.add(saving.flush.wait)
-        if is_ours and latest:
+        if latest and self._is_own_folder(top):
             self._saved_at = time.monotonic()
         return saving.save.path
-
-    def _check_flushes(self, wait: bool = False) -> None:
-        together.share(self._engine.group, "the flush of a save", lambda: self._end_flushes(wait))
-
-    def _end_flushes(self, wait: bool) -> None:
-        for flush in list(self._flushes):
-            if wait or flush.ended or len(self._flushes) >= flushing.MOST_AT_ONCE:
-                self._flushes.remove(flush)
-                events.loose_ends.discard(flush.wait)
-                flush.wait()
 
     def _folder(self, given: Folder | None, call: str) -> Folder:
         if (chosen := self._config.dir if given is None else given) is None:
@@ -252,12 +254,6 @@ class Saver:
         # psutil sees the machine's free memory, but not a container's limit.
         within_limit = Machine.here(neighbours).host - psutil.Process().memory_info().rss
         return int(max(0, min(psutil.virtual_memory().available // neighbours, within_limit)) // 2)
-
-
-def _until(wait: bool | str) -> Until:
-    if isinstance(wait, str) and wait != "disk":
-        raise CheckpointError(f"wait must be True, False or 'disk', not {wait!r}.")
-    return Until(wait if isinstance(wait, str) else bool(wait))
 
 
 def _same_folder(one: Folder, other: Folder) -> bool:

@@ -105,7 +105,7 @@ class Snapshot:
         for piece in state.access.pieces(state.access.keys):
             if piece.name in places:
                 key, (name, shape) = stored_key(piece.key), places[piece.name]
-                writer.add_run(key, name, shape, piece.start, piece.tensor, piece.in_place)
+                writer.add_run(key, name, shape, piece.start, piece.tensor)
         if state.group.rank == 0:
             for name, *_ in self.names.whole:
                 if name not in excluded:

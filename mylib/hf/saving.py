@@ -1,11 +1,12 @@
 """Trainer's saving and resuming. Its folders stay as they are, with the engine's save inside."""
 
 import copy
+import json
 import os
 import pickle
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from mylib import checkpoint, events
 from mylib.checkpoint import files
+from mylib.checkpoint.folder import manifest_of
 from mylib.engine import random_state
 from mylib.errors import CheckpointError
 from mylib.events import Request
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from transformers import Trainer as Stock
 else:
     Stock = object  # The user's class supplies the real base.
+
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 
 
 class Saving(Stock):
@@ -40,6 +44,7 @@ class Saving(Stock):
             with weights_to_save(engine.state) as weights:
                 if self.args.should_save:
                     self._save(folder, state_dict=weights)
+                    _sync_model(Path(folder))
         if self.args.push_to_hub and not _internal_call:
             revision = getattr(self.args, "hub_revision", None)
             self.push_to_hub("Model save", **{"revision": revision} if revision else {})
@@ -93,7 +98,7 @@ class Saving(Stock):
             raise events.Stopped(f"Stopped on request after step {self.state.global_step}.")
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
-        with _syncing_before_rotation(self.state) if self.args.save_total_limit else nullcontext():
+        with _syncing_before_rotation(self.state):
             super()._save_checkpoint(*args, **options)
         self._saved_step = self.state.global_step
 
@@ -102,8 +107,6 @@ class Saving(Stock):
             output_dir,
             client_state={"scheduler": self.lr_scheduler.state_dict()},
             exclude_frozen_parameters=has_adapter(self.model),
-            # Trainer is about to delete earlier saves.
-            wait="disk" if self.args.save_total_limit else True,
         )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -140,19 +143,37 @@ class Saving(Stock):
 
 
 def _newest_in(folder: Path) -> str | None:
-    """Trainer writes its own state last, so a folder without that was cut short."""
-    complete = {
-        int(match[1]): str(path.parent)
-        for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.parent.name)) and path.stat().st_size
-    }
-    newest_first = (complete[step] for step in sorted(complete, reverse=True))
-    return next((each for each in newest_first if not _was_interrupted(each)), None)
+    """The one made last. One with a higher step may be left from a run that was started over."""
+    named = (each for each in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(each.name))
+    newest = max(filter(_is_complete, named), key=_made_at, default=None)
+    return None if newest is None else str(newest)
 
 
-def _was_interrupted(folder: str) -> bool:
-    """A power cut may spare Trainer's state and take the engine's."""
-    return bool(checkpoint.saves(folder)) and checkpoint.newest(folder) is None
+def _is_complete(folder: Path) -> bool:
+    """Trainer writes its own state last, so a folder without all of that was cut short."""
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    statuses = {save.status for save in checkpoint.saves(folder)}
+    return statuses != {"interrupted"}
+
+
+def _made_at(folder: Path) -> tuple[float, int]:
+    """A copy of the folder keeps the time in a manifest, and not a file's."""
+    step = int(folder.name.removeprefix("checkpoint-"))
+    for save in checkpoint.saves(folder):
+        if save.status == "complete":
+            return manifest_of(save).summary.created.timestamp(), step
+    return (folder / TRAINER_STATE_NAME).stat().st_mtime, step
+
+
+def _sync_model(folder: Path) -> None:
+    """peft puts each adapter but the first in a folder of its own."""
+    for each in {folder, *(config.parent for config in folder.glob("*/adapter_config.json"))}:
+        for path in filter(Path.is_file, each.iterdir()):
+            files.sync_path(path)
+        files.sync_folders(each)
 
 
 @contextmanager
@@ -162,9 +183,7 @@ def _syncing_before_rotation(state: Any) -> Iterator[None]:
 
     def write_and_sync(path: str) -> None:
         write(path)
-        folder = Path(path).parent
-        for each in (*folder.iterdir(), folder, folder.parent):
-            files.sync_path(each)
+        _sync_model(Path(path).parent)
 
     state.save_to_json = write_and_sync
     try:

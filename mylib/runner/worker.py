@@ -1,6 +1,5 @@
 """One rank: a fresh interpreter that is sent a function, calls it and reports what happens."""
 
-import atexit
 import faulthandler
 import linecache
 import os
@@ -12,7 +11,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -135,13 +134,6 @@ def _call(parcel: IO[bytes]) -> object:
         return None
 
 
-def _tie_loose_ends() -> None:
-    """All of them, even if one fails."""
-    with ExitStack() as stack:
-        while events.loose_ends:
-            stack.callback(events.loose_ends.pop())
-
-
 def _describe(rank: int, error: BaseException) -> wire.Ended:
     if isinstance(error, events.Stopped):
         return wire.Ended(rank, "stopped")
@@ -173,12 +165,15 @@ def main(stack_descriptor: str) -> None:
     reporter = Reporter(link, rank, assignment.run_reference)
     events.subscribe(reporter)
     delegate_to(reporter.launcher)
-    atexit.register(reporter.flush)  # A background save may outlast a stop.
     try:
         _adopt(assignment)
         environment.check_rank(assignment.torch, rank)
-        result = _call(parcel)
-        _tie_loose_ends()
+        try:
+            result = _call(parcel)
+        except events.Stopped:
+            events.tie_loose_ends()
+            raise
+        events.tie_loose_ends()
         tracking.flush()
         if rank == 0:
             reporter.send_result(result)
@@ -190,6 +185,6 @@ def main(stack_descriptor: str) -> None:
             # The launcher ends every rank as soon as it hears, and a save in flight with them.
             if not ended.is_effect and not isinstance(error, KeyboardInterrupt):
                 with suppress(MylibError):
-                    _tie_loose_ends()
+                    events.tie_loose_ends()
     reporter.end(ended)
     sys.exit(ended.code)

@@ -16,7 +16,6 @@ from tests.hf.scripts import (
     with_lora,
     zero,
 )
-from tests.runner.jobs import eventually
 from tests.storage import disks
 
 STAGES = [0, 1, 2, 3]
@@ -43,24 +42,49 @@ def test_resuming_gives_the_uninterrupted_weights(ranks, stage, lora, tmp_path):
         assert_equal(on_ranks(ranks, 2, resumable, stage, tmp_path, checkpoint, **options), whole)
 
 
-def test_a_power_cut_falls_back_to_the_folder_before(ranks, tmp_path):
-    whole = on_ranks(ranks, 1, resumable, 2, tmp_path)
-    eventually(lambda: all(map(disks.is_flushed, tmp_path.glob("*/*/save-*"))))
-    disks.cut_power(next(tmp_path.glob("checkpoint-12/*/save-*")))
-    assert_equal(on_ranks(ranks, 1, resumable, 2, tmp_path, True), whole)
-
-
-def test_a_folder_is_on_the_disk_before_the_last_one_is_rotated_away(ranks, tmp_path):
+@pytest.mark.thorough
+def test_a_power_cut_at_any_moment_leaves_a_folder_that_resumes(ranks, tmp_path):
     def script():
-        synced = set()
-        with disks.syncs_after(lambda path: earlier.exists() and synced.add(path)):
-            resumable(2, tmp_path, save_total_limit=1)
-        return sorted(map(str, synced))
+        from mylib import checkpoint
+        from mylib.hf.saving import _newest_in
 
-    earlier, last = tmp_path / "checkpoint-10", tmp_path / "checkpoint-12"
-    synced = on_ranks(ranks, 1, script)
-    assert not earlier.exists() and (last / "trainer_state.json").exists()
-    assert set(map(str, last.rglob("*"))) <= set(synced)
+        with disks.VolatileDisk(root).watching() as disk:
+            whole = resumable(2, root, save_total_limit=1, max_steps=4)
+            assert disk.outcomes()[0]["checkpoint-4"] == disks.contents(root / "checkpoint-4")
+        found = []
+        for number, moment in enumerate(disk.moments):
+            # Here every change of a name has reached the disk, Trainer's deletions among them.
+            top = disks.after_power_cut(moment[1], tmp_path / str(number))
+            found.append(checkpoint.verify(newest).step if (newest := _newest_in(top)) else 0)
+        assert (found, set(found)) == (sorted(found), {0, 2, 4})
+        assert_equal(resumable(2, tmp_path / str(found.index(4) - 1), True, max_steps=4), whole)
+
+    (root := tmp_path / "disk").mkdir()
+    on_ranks(ranks, 1, script)
+
+
+@pytest.mark.parametrize("limit", first_are_quick(1, [None, 1]))
+def test_a_saved_model_and_a_checkpoint_are_on_the_disk(ranks, tmp_path, limit):
+    def script():
+        options = {"max_steps": 1, "save_strategy": "epoch", "save_total_limit": limit}
+        with disks.VolatileDisk(tmp_path).watching() as disk:
+            trainer = trainer_for(zero(2), llama(), tmp_path / "run", **options)
+            trainer.train()
+            trainer.save_model(tmp_path / "models" / "last")
+            assert disk.outcomes() == [disks.contents(tmp_path)] * 3
+
+    on_ranks(ranks, 1, script)
+
+
+def test_a_resume_follows_the_run_that_started_over(ranks, tmp_path):
+    def script():
+        from mylib.hf.saving import _newest_in
+
+        resumable(2, tmp_path, max_steps=4)
+        resumable(2, tmp_path, max_steps=2)
+        return _newest_in(tmp_path)
+
+    assert on_ranks(ranks, 1, script) == str(tmp_path / "checkpoint-2")
 
 
 def test_resuming_on_another_number_of_ranks_and_another_stage(ranks, tmp_path):

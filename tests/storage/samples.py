@@ -51,10 +51,8 @@ def start_save(peers, top, step, tag=None, latest=True, extra=None, **options):
         for (key, name), tensor in state_at(step).items():
             start, stop = (tensor.numel() * r // peers.size for r in (peers.rank, peers.rank + 1))
             run = tensor.reshape(-1)[start:stop].clone()
-            lasts = key == "weight"
-            writer.add_run(key, name, tuple(tensor.shape), start, run, lasts)
-            if not lasts:
-                run.zero_()  # As the next tile of offloaded state would overwrite it.
+            writer.add_run(key, name, tuple(tensor.shape), start, run)
+            run.zero_()  # As the next tile of offloaded state would overwrite it.
         if peers.rank == 0:
             writer.add_value("client_state", values.encode({"step": step}, "client_state"))
             writer.add_value("extra", values.encode(extra, "extra"))
@@ -73,13 +71,7 @@ def start_save(peers, top, step, tag=None, latest=True, extra=None, **options):
 
 
 def try_save(top, step, ranks=1, **options):
-    def to_the_end(peers):
-        saving = start_save(peers, top, step, **options)
-        saving.settle()
-        if saving.flush:
-            saving.flush.wait()
-
-    return on_threads(ranks, to_the_end)
+    return on_threads(ranks, lambda peers: start_save(peers, top, step, **options).settle())
 
 
 def save(top, step, ranks=1, **options):

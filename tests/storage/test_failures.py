@@ -8,7 +8,7 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
-from pathlib import Path
+from io import FileIO
 
 import psutil
 import pytest
@@ -16,10 +16,8 @@ import safetensors.torch
 import torch
 
 from mylib import CheckpointError, checkpoint
-from mylib.checkpoint import writer
-from mylib.checkpoint.together import Until
+from mylib.checkpoint import files, folder
 from tests.cases import first_are_quick
-from tests.storage.disks import mount_as
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -30,7 +28,8 @@ from tests.storage.samples import (
     try_save,
 )
 
-GROWING, DELETING = ("open", "write", "fsync", "mkdir"), ("unlink", "rmdir")
+GROWING, DELETING = ("open", "write", "fsync", "close", "mkdir", "replace"), ("unlink", "rmdir")
+BY_DESCRIPTOR = ("write", "fsync", "close")
 
 
 @contextmanager
@@ -54,14 +53,22 @@ def failing(kind, at):
             if name == "write" and number == at:
                 fcntl.fcntl(args[0], fcntl.F_SETFL, 0)
                 real(args[0], args[1][: len(args[1]) // 2])
+            if name == "close":
+                real(*args)  # The descriptor is gone, whatever the answer.
             failed.append(name)
             code = errno.ENOSPC if kind == "full" else errno.EIO
-            raise OSError(code, os.strerror(code), None if name in ("write", "fsync") else args[0])
+            raise OSError(code, os.strerror(code), None if name in BY_DESCRIPTOR else args[0])
 
         return call
 
+    class File(FileIO):
+        def close(self):
+            if not self.closed:
+                wrap("close", FileIO.close)(self)
+
     with pytest.MonkeyPatch.context() as patch:
-        for name in GROWING + DELETING:
+        patch.setattr(files, "FileIO", File)
+        for name in {*GROWING, *DELETING} - {"close"}:
             # No power is cut here, and thousands of real syncs would take minutes.
             real = (lambda descriptor: None) if name == "fsync" else getattr(os, name)
             patch.setattr(os, name, wrap(name, real))
@@ -72,48 +79,26 @@ def open_files_in(top):
     return [file.path for file in psutil.Process().open_files() if str(top) in file.path]
 
 
-@pytest.mark.parametrize("until", Until)
-@pytest.mark.parametrize("tag", [None, "same"])
-@pytest.mark.parametrize("unsynced_bytes", [1, 20_000, 1 << 30])
-def test_a_power_cut_finds_the_data_before_the_manifest_and_that_before_any_pruning(
-    tmp_path, monkeypatch, until, tag, unsynced_bytes
-):
-    def recording(name, path_of):
-        real = getattr(os, name)
-
-        def call(target, *args, **kwargs):
-            result = real(target, *args, **kwargs)
-            calls.append((name, Path(path_of(target))))
-            return result
-
-        monkeypatch.setattr(os, name, call)
-
-    old, calls = save(tmp_path, 1, tag=tag).path, []
-    monkeypatch.setattr(writer, "_UNSYNCED_BYTES", unsynced_bytes)
-    recording("open", str)
-    recording("unlink", str)
-    recording("fsync", lambda descriptor: Path(f"/proc/self/fd/{descriptor}").readlink())
-    new = save(tmp_path, 2, ranks=2, tag=tag, keep=None if tag else 1, until=until).path
-
-    begun = calls.index(("open", new / "manifest.json"))
-    pruned = calls.index(("unlink", old / "manifest.json"))
-    data = list(new.glob("*.safetensors"))
-    assert len(data) > 2
-    assert {("fsync", path) for path in data} <= set(calls[:begun])
-    assert {("fsync", new / "manifest.json"), ("fsync", new)} <= set(calls[begun:pruned])
-
-
 @pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
 @pytest.mark.parametrize("tag", first_are_quick(1, ["same", None]))
-@pytest.mark.parametrize("until", first_are_quick(1, [Until.ON_DISK, Until.COPIED]))
+@pytest.mark.parametrize("background", first_are_quick(1, [False, True]))
 @pytest.mark.parametrize("kind", ["once", "full", "killed"])
-def test_a_failure_at_every_write(tmp_path, kind, until, tag):
+def test_a_failure_at_every_write_sync_and_close(tmp_path, monkeypatch, kind, background, tag):
+    def prune(*args):
+        failed_before_pruning.extend(failed)
+        real_prune(*args)
+
     save(tmp_path / "before", 1, tag=tag)
+    real_prune, failed_before_pruning, calls = folder.prune, [], set()
+    monkeypatch.setattr(folder, "prune", prune)
     top, seen = tmp_path / "run", set()
     for at in itertools.count():
         shutil.copytree(tmp_path / "before", top)
         with failing(kind, at) as failed:
-            outcomes = try_save(top, 2, ranks=2, tag=tag, keep=1, until=until)
+            outcomes = try_save(top, 2, ranks=2, tag=tag, keep=1, background=background)
+        # Making a folder that is there already may fail with no harm.
+        assert set(failed_before_pruning) <= {"mkdir"}, "a failure went unreported"
+        calls.update(failed)
         errors = [outcome.exception() for outcome in outcomes]
         assert open_files_in(top) == []
         step = loaded_step(top)
@@ -128,38 +113,20 @@ def test_a_failure_at_every_write(tmp_path, kind, until, tag):
         if any(errors) and kind == "full":
             assert len(list(top.glob("*/*/rank-1*"))) == 0, "the space wasn't given back"
 
-        with failing("once", at=10**9):
+        if kind == "once":
+            assert (top / "latest").read_text() == checkpoint.newest(top).tag
+        assert (top / "latest").exists()
+
+        ended = not failed
+        with failing("once", at=10**9) as failed:
             save(top, 3, tag=tag, keep=1)
         assert (loaded_step(top), len(tags(top))) == (3, 1)
         shutil.rmtree(top)
-        if not failed:
+        if ended:
             break
     assert at > 30
+    assert calls == {*GROWING, *DELETING}
     assert seen == {1, 2}
-
-
-@pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
-@pytest.mark.parametrize("kind", first_are_quick(1, ["killed", "once", "full"]))
-def test_a_failure_at_every_write_of_a_save_that_a_flush_follows(tmp_path, monkeypatch, kind):
-    mount_as(monkeypatch, "ext4")
-    save(tmp_path / "before", 1)
-    top, seen = tmp_path / "run", set()
-    for at in itertools.count():
-        shutil.copytree(tmp_path / "before", top)
-        with failing(kind, at) as failed:
-            outcomes = try_save(top, 2, ranks=2, until=Until.WRITTEN)
-        errors = [outcome.exception() for outcome in outcomes if outcome.exception()]
-        assert all(isinstance(error, CheckpointError) for error in errors)
-        assert open_files_in(top) == []
-        step = loaded_step(top)
-        seen.add((step, len(errors)))
-        assert loaded_step(top, "global_step1") == 1
-        shutil.rmtree(top)
-        if not failed:
-            break
-    # The flush is rank 0's, and fails after the commit.
-    assert seen - {(2, 2)} == {(1, 2), (2, 1), (2, 0)}
-    assert (2, 2) not in seen or kind == "killed"
 
 
 def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_path, monkeypatch):
@@ -172,7 +139,7 @@ def test_a_rank_that_fails_in_the_background_does_not_keep_rank_0_waiting(tmp_pa
 
     save(tmp_path, 1)
     monkeypatch.setattr(os, "open", refuse_rank_1)
-    started = on_threads(2, lambda peers: start_save(peers, tmp_path, 2, until=Until.COPIED))
+    started = on_threads(2, lambda peers: start_save(peers, tmp_path, 2, background=True))
     for outcome, message in zip(started, ["Rank 1 didn't finish", "Input/output"], strict=True):
         with pytest.raises(CheckpointError, match=message):
             outcome.result().settle_alone()
@@ -212,7 +179,6 @@ def cloud_mount(monkeypatch):
         monkeypatch.setattr(os, name, refuse)
     for name in ("ftruncate", "posix_fallocate", "fsync", "lockf", "chmod"):
         monkeypatch.setattr(os, name, refuse)
-    mount_as(monkeypatch, "fuse")
     monkeypatch.setattr(fcntl, "flock", refuse)
     monkeypatch.setattr(fcntl, "lockf", refuse)
     monkeypatch.setattr(fcntl, "fcntl", no_direct_io)
@@ -223,14 +189,17 @@ def cloud_mount(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("until", Until)
-def test_a_cloud_mount_saves_prunes_loads_and_exports(tmp_path, cloud_mount, monkeypatch, until):
+@pytest.mark.parametrize("background", [False, True])
+def test_a_cloud_mount_saves_prunes_loads_and_exports(
+    tmp_path, cloud_mount, monkeypatch, background
+):
     for step, tag in [(1, None), (2, "best"), (3, "best"), (4, None)]:
-        save(tmp_path / "run", step, ranks=2, tag=tag, keep=1, until=until)
+        save(tmp_path / "run", step, ranks=2, tag=tag, keep=1, background=background)
         assert loaded_step(tmp_path / "run") == step
         path = checkpoint.export(tmp_path / "run", tmp_path / "export")
     monkeypatch.undo()
     assert tags(tmp_path / "run") == ["best", "global_step4"]
+    assert (tmp_path / "run" / "latest").read_text() == "global_step4"
     assert list(path.parent.iterdir()) == [path]
     assert torch.equal(safetensors.torch.load_file(path)["big"], state_at(4)["weight", "big"])
 

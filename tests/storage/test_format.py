@@ -11,7 +11,6 @@ import torch
 
 from mylib import CheckpointError, checkpoint
 from mylib.checkpoint.reader import Reader
-from mylib.checkpoint.together import Until
 from tests.storage.samples import (
     loaded_step,
     on_threads,
@@ -23,10 +22,10 @@ from tests.storage.samples import (
 )
 
 
-@pytest.mark.parametrize("until", Until)
+@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_any_run_reads_back_however_the_ranks_cut_it(tmp_path, size, until):
-    made = save(tmp_path, 5, size, until=until)
+def test_any_run_reads_back_however_the_ranks_cut_it(tmp_path, size, background):
+    made = save(tmp_path, 5, size, background=background)
     assert loaded_step(tmp_path) == 5
     expected, rng = state_at(5)["weight", "big"].flatten(), random.Random(size)
     with closing(Reader(made)) as reader:
@@ -121,6 +120,12 @@ def test_a_folder_is_a_path(top):
         checkpoint.newest(top)
 
 
+def test_a_urls_password_is_not_repeated():
+    with pytest.raises(CheckpointError) as refusal:
+        checkpoint.newest("s3://ann:hunter2@bucket/run")
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_finding_nothing_says_what_is_there(tmp_path):
     assert checkpoint.newest(tmp_path / "nowhere") is None
     with pytest.raises(CheckpointError, match="nowhere isn't a folder"):
@@ -152,7 +157,7 @@ def test_a_folder_that_is_a_file_fails_on_every_rank(tmp_path):
 
 
 def test_a_background_save_commits_with_no_further_call(tmp_path):
-    for outcome in on_threads(2, lambda peers: start_save(peers, tmp_path, 1, until=Until.COPIED)):
+    for outcome in on_threads(2, lambda peers: start_save(peers, tmp_path, 1, background=True)):
         outcome.result().settle_alone()
     assert loaded_step(tmp_path) == 1
 

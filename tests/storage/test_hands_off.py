@@ -251,7 +251,7 @@ def kill_at_random_moments(ranks, folder, rounds):
             job.advance(engine, 1, first=engine.global_steps)
             if tag == "same":
                 engine.save_checkpoint(tag=tag)
-            elif tag == "new":  # It replaces no other, so its flush comes after its commit.
+            elif tag == "new":
                 engine.save_checkpoint(tag=f"new-{engine.global_steps}")
 
     def check(step):

@@ -1,11 +1,15 @@
-"""Every release must open `version_1/`, which `write_the_sample` made on two ranks.
+"""Every release must open `version_1/`, which `write_the_sample` made on two ranks, and
+`version_1_flush/`, from one rank of a release that left a file named `flush` in its saves.
 
-Never make it again, and change nothing here that it depends on. A new version gets its own.
+Never make them again, and change nothing here that they depend on.
+A new version gets its own.
 """
 
 import argparse
 import json
 import re
+import shutil
+import stat
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,9 +54,9 @@ def optimizer_and_schedule(model):
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
 
-def start(model, stage):
+def start(model, stage, **keys):
     optimizer, schedule = optimizer_and_schedule(model)
-    config = {"train_batch_size": 12, "zero_optimization": {"stage": stage}}
+    config = {"train_batch_size": 12, "zero_optimization": {"stage": stage}, **keys}
     return mylib.initialize(
         model=model, optimizer=optimizer, lr_scheduler=schedule, training_data=DATA, config=config
     )[0]
@@ -100,6 +104,25 @@ def test_training_goes_on_from_it(ranks, size, stage):
         return train(engine, 4).full_state_dict()
 
     torch.testing.assert_close(dict(ranks(size, run)[0]), reference(4))
+
+
+@pytest.mark.parametrize("flush", ["finished", "unfinished", "removed"])
+def test_a_save_opens_and_is_pruned_with_or_without_its_flush_file(ranks, tmp_path, flush):
+    def run():
+        engine = start(Model(), 3, checkpoint={"dir": str(top), "keep": 1})
+        assert engine.global_steps == 2
+        train(engine, 4).save_checkpoint()
+        engine.destroy()
+
+    top = shutil.copytree(SAMPLE.with_name("version_1_flush"), tmp_path / "saves")
+    (file,) = top.rglob("flush")
+    if flush == "unfinished":
+        file.chmod(0o644 | stat.S_ISVTX)
+    elif flush == "removed":
+        file.unlink()
+    ranks(2, run)
+    torch.testing.assert_close(checkpoint.read_state_dict(top), reference(4))
+    assert not (top / "global_step2").exists()
 
 
 def test_what_is_written_as_version_1_has_the_samples_fields(ranks, tmp_path):
