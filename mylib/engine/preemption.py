@@ -1,21 +1,26 @@
 """SIGTERM, which is how a spot machine is told to go, held back until training has been saved."""
 
 import _thread
+import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 from mylib.events import Request, Stopped
+from mylib.torch_versions import set_up_loader_workers
 
 # A process that has finished training, or sits in a notebook, must still be one that SIGTERM ends.
 _GRACE_SECONDS = 120.0
 _GRACE_STEPS = 3
+_POLL_SECONDS = 0.05
 
 
 class Terminated(Stopped, SystemExit):
@@ -30,6 +35,7 @@ class _Watch:
         self._unsaved: set[int] = set()
         self._previous: Any = None
         self._pid = 0
+        self._needs_workers: Any = None  # A flag that loader workers see.
         self._overdue = False
         self.signalled = False
         self._saves = 0
@@ -41,7 +47,13 @@ class _Watch:
         self._watchers.add(watcher)
         if signal.getsignal(signal.SIGTERM) != self._handle:
             self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+        if self._pid != os.getpid():
             self._pid = os.getpid()
+            self._needs_workers = multiprocessing.RawValue("b")
+            set_up_loader_workers(partial(_defer_sigterm, self._needs_workers))
+            # At exit, multiprocessing runs this and then ends the workers with SIGTERM.
+            multiprocessing.util.Finalize(None, self._let_workers_go, exitpriority=0)
+        self._needs_workers.value = True
 
     def remove(self, watcher: object) -> None:
         self._watchers.discard(watcher)
@@ -93,7 +105,12 @@ class _Watch:
             self._overdue = True
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
+    def _let_workers_go(self) -> None:
+        if os.getpid() == self._pid:
+            self._needs_workers.value = False
+
     def _restore(self) -> None:
+        self._let_workers_go()
         if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, self._previous)
 
@@ -104,6 +121,25 @@ class _Watch:
         else:
             signal.signal(signal.SIGTERM, self._previous)
             signal.raise_signal(signal.SIGTERM)
+
+
+def _defer_sigterm(is_needed: Any) -> None:
+    """In a loader's worker. Slurm signals every process, and the last step needs its batches."""
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
+    signal.set_wakeup_fd(wakeup)
+
+    def end_later() -> None:
+        """A thread, as a handler never runs in a worker that is stuck in native code."""
+        while signal.SIGTERM not in os.read(signals, 64):
+            pass
+        while is_needed.value:
+            time.sleep(_POLL_SECONDS)
+        os._exit(0)  # As torch's handler does. Any other status makes the parent raise.
+
+    threading.Thread(target=end_later, name="mylib-sigterm", daemon=True).start()
 
 
 def _in_main_thread() -> bool:

@@ -12,11 +12,13 @@ import time
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from mylib import CheckpointError, checkpoint, events
 from mylib.checkpoint import together
 from mylib.engine import preemption, snapshot
-from tests.engine.harness import assert_same, error_of
+from tests.cases import first_are_quick
+from tests.engine.harness import Job, Stack, assert_same, error_of
 from tests.ranks import RankFailure
 from tests.runner.jobs import eventually
 from tests.storage.disks import disturbed, full, stalled_until
@@ -151,6 +153,45 @@ def test_sigterm_on_one_rank_saves_and_stops_all_at_the_next_boundary(ranks, tmp
 
     assert ranks(2, run, fresh=True) == [(6, None, []), (6, 143, [["global_step3"]])]
     assert checkpoint.verify(tmp_path).step == 3
+
+
+@pytest.mark.parametrize("context", first_are_quick(1, ["fork", "spawn"]))
+def test_sigterm_to_every_process_saves_though_the_step_needs_more_batches(
+    ranks, tmp_path, context
+):
+    job = Job(Stack, accumulation=8, config=saving_to(tmp_path).config)
+
+    def run():
+        rank = (engine := job.start(2)).group.rank
+        loader = DataLoader(range(99), None, num_workers=1, multiprocessing_context=context)
+        with pytest.raises(SystemExit) as stop:
+            for micro in loader:
+                engine.backward(job.loss(engine, rank, micro))
+                engine.step()
+                if micro == 8:
+                    (worker,) = multiprocessing.active_children()
+                    os.kill(worker.pid, signal.SIGTERM), signal.raise_signal(signal.SIGTERM)
+        engine.destroy()
+        worker.join(100)
+        return stop.value.code, worker.exitcode
+
+    assert ranks(2, run, fresh=True) == [(143, 0)] * 2
+    expected = dict(job.but(steps=2).reference(2))
+    torch.testing.assert_close(checkpoint.read_state_dict(tmp_path), expected, atol=2e-6, rtol=0)
+
+
+def test_a_process_that_ends_in_the_middle_of_an_epoch_takes_its_workers_along(ranks, tmp_path):
+    def train(kept):
+        kept += [saving_to(tmp_path).start(0), iter(DataLoader(range(99), num_workers=1))]
+        next(kept[1])
+
+    def run():
+        child = multiprocessing.get_context("fork").Process(target=train, args=([],))
+        child.start(), child.join(100)
+        child.kill()
+        return child.exitcode
+
+    assert ranks(1, run, fresh=True) == [0]
 
 
 def test_a_trainers_own_save_at_a_stop_outlives_an_earlier_failure(ranks, tmp_path):
