@@ -18,6 +18,8 @@ STACK_SIGNAL = signal.SIGUSR2
 _POLL_SECONDS = 0.1
 _STACK_SECONDS = 0.3
 _PARTING_SECONDS = 2.0
+# Kills a process group once its own input closes. Slurm's SIGTERM reaches it too.
+_GUARD = 'trap "" TERM; read -r _; kill -s KILL -- "-$0"'
 
 
 class Worker:
@@ -35,6 +37,14 @@ class Worker:
             stdout=subprocess.PIPE if capture else None,
             stderr=subprocess.STDOUT if capture else None,
             pass_fds=[descriptor],
+            start_new_session=True,
+        )
+        # If the supervisor is killed, a worker that is suspended or stuck can't end itself.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         if self.process.stdout:
@@ -58,6 +68,9 @@ class Worker:
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        if self._guard.poll() is None:
+            self._guard.kill()
+            self._guard.communicate()
 
 
 class Supervisor:

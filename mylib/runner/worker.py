@@ -165,6 +165,7 @@ def main(stack_descriptor: str) -> None:
     reporter = Reporter(link, rank, assignment.run_reference)
     events.subscribe(reporter)
     delegate_to(reporter.launcher)
+    pid = os.getpid()  # A child that the function forks comes back here too, and isn't the rank.
     try:
         _adopt(assignment)
         environment.check_rank(assignment.torch, rank)
@@ -173,12 +174,16 @@ def main(stack_descriptor: str) -> None:
         except events.Stopped:
             events.tie_loose_ends()
             raise
+        if os.getpid() != pid:
+            return
         events.tie_loose_ends()
         tracking.flush()
         if rank == 0:
             reporter.send_result(result)
         ended = wire.Ended(rank, "stopped" if events.has_stopped else "finished")
     except BaseException as error:
+        if os.getpid() != pid:
+            raise
         ended = _describe(rank, error)
         if ended.outcome == "failed":
             sys.last_value = error  # Exit handlers then know not to wait for the other ranks.
