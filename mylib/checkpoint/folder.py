@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Literal
 
 from mylib.checkpoint import files
+from mylib.checkpoint.claims import Holder
 from mylib.checkpoint.manifest import MAX_MANIFEST_BYTES, Damaged, Extent, Manifest, Unreadable
 from mylib.errors import CheckpointError
 
@@ -208,14 +209,52 @@ def begin(top: Path, tag: str) -> Save:
         # Under any other tag, another run may be writing at this moment.
         ours = save.tag == tag or is_step_tag(save.tag)
         if ours and _is_marked(save) and save.status == "interrupted":
+            _check_abandoned(save)
             discard(save)
     save = Save(home / f"save-{_number(existing[0]) + 1 if existing else 1:06d}")
     if tag == _LATEST and home.is_file():
         home.unlink()
-    save.path.mkdir(parents=True)
-    files.write(save.path / _MARKER, ())
-    files.sync_folders(save.path)
+    try:
+        save.path.mkdir(parents=True)
+    except FileExistsError:
+        if save.path.is_dir():
+            raise in_use(top, f"has just begun {save.path}") from None
+        raise
+    try:
+        files.write(save.path / _MARKER, [str(Holder.now()).encode()])
+        files.sync_folders(save.path)
+    except OSError:
+        discard(save)
+        raise
     return save
+
+
+def _check_abandoned(save: Save) -> None:
+    with suppress(Damaged):
+        marker = files.read_whole(save.path / _MARKER, files.PAGE).decode(errors="replace")
+        if (writer := Holder.parse(marker)) and writer.is_another_process_here:
+            raise in_use(save.path.parents[1], f"(process {writer.pid}) is writing {save.path}")
+
+
+def in_use(top: Path, sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"Another job or engine {sign}. Two that save to {top} would replace each other's saves, "
+        "so this one wasn't made. Give each a folder of its own."
+    )
+
+
+def last_of_series(top: Path, tag: str) -> Save | None:
+    """The save that a new one under this tag would follow. All `global_stepN` are one series."""
+    for save in _saves_under(top):
+        is_same = save.tag == tag or (is_step_tag(tag) and is_step_tag(save.tag))
+        if is_same and save.status == "complete":
+            return save
+    return None
+
+
+def last_number(top: Path) -> int:
+    """That of the newest save that isn't going to be swept away, or 0."""
+    return next((_number(save) for save in _saves_under(top) if save.status != "interrupted"), 0)
 
 
 def replaces_latest(save: Save) -> bool:
@@ -264,18 +303,20 @@ def _point_latest_at(save: Save) -> None:
         files.sync_path(top)
 
 
-def prune(new: Save, keep: int | None) -> None:
+def prune(new: Save, keep: int | None, spared: int) -> None:
     """Follows `commit`, and may be cut short at any point. The next one does the same work."""
-    for save in _superseded(new, keep):
+    for save in _superseded(new, keep, spared):
         discard(save)
 
 
-def _superseded(new: Save, keep: int | None) -> list[Save]:
+def _superseded(new: Save, keep: int | None, spared: int) -> list[Save]:
     """The earlier saves that a complete one replaces, and those beyond `keep`.
 
-    `keep` spares tags that the user named, and the save that a load would choose.
+    `keep` spares tags that the user named, and the save that a load would choose. Saves numbered
+    up to `spared` are an earlier run's, and all stay.
     """
-    older = [save for save in _saves_under(new.path.parents[1]) if _number(save) < _number(new)]
+    found = _saves_under(new.path.parents[1])
+    older = [save for save in found if spared < _number(save) < _number(new)]
     replaced = [save for save in older if save.tag == new.tag]
     if keep is None:
         return replaced

@@ -73,8 +73,8 @@ def _explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, FileNotFoundError) and error.filename:
         return (
-            f"{error.filename} couldn't be written, as its folder is gone. Check that nothing "
-            "deletes or unmounts it, and save again."
+            f"{error.filename} couldn't be written, as its folder is gone. Check that no other job "
+            "saves there and that nothing deletes or unmounts it, and save again."
         )
     if isinstance(error, OSError) and error.filename:
         cure = "Free some space" if error.errno in _OUT_OF_SPACE else "Check that disk"
@@ -149,10 +149,13 @@ class Saving:
         tag: str | int,
         *,
         keep: int | None = None,
+        spared: int = 0,
         background: bool = False,
+        check: Callable[[Save], None] = lambda last: None,
         on_commit: Callable[[Save], None] = lambda save: None,
     ) -> None:
-        self.peers, self._keep, self._on_commit = peers, keep, on_commit
+        """On rank 0, `check` is shown the save that this one follows, and may refuse."""
+        self.peers, self._keep, self._spared, self._on_commit = peers, keep, spared, on_commit
         self._background = background
         self._written: Future[None] = Future()
         self._committed: Future[None] = Future()
@@ -170,7 +173,11 @@ class Saving:
         home = Path(homes[0])
 
         def begin() -> str | None:
-            return None if peers.rank else str(folder.begin(home.parent, home.name).path)
+            if peers.rank > 0:
+                return None
+            if last := folder.last_of_series(home.parent, home.name):
+                check(last)
+            return str(folder.begin(home.parent, home.name).path)
 
         self.save = Save(Path(share(peers, "the start of a save", begin)[0]))
 
@@ -294,10 +301,14 @@ class Saving:
             self._give_up()
             raise
         self._counts = True
-        folder.prune(self.save, self._keep)
+        folder.prune(self.save, self._keep, self._spared)
         self._on_commit(self.save)
 
     def _manifest(self) -> Manifest:
+        if not folder.is_begun(self.save):
+            raise folder.in_use(
+                self.save.path.parents[1], f"seems to have deleted the unfinished {self.save.path}"
+            )
         contents = merge([Contents.model_validate_json(part) for part in self._parts])
         latest = self._summary.latest or folder.replaces_latest(self.save)
         manifest = Manifest(

@@ -9,6 +9,7 @@ import re
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,9 @@ from mylib.checkpoint.manifest import DTYPES, Damaged
 from mylib.errors import CheckpointError
 
 _MAX_DEPTH = 50
+
+# Given a string, the key or command-line flag that it comes under, and its path: what to store.
+Edit = Callable[[str, str, str], str]
 
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
@@ -47,7 +51,7 @@ def bytes_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
-def encode(value: object, label: str) -> list[Tensor]:
+def encode(value: object, label: str, edit: Edit | None = None) -> list[Tensor]:
     """The JSON's bytes, then the tensors that it refers to. `label` names the value in errors."""
     tensors: list[Tensor] = []
 
@@ -55,15 +59,18 @@ def encode(value: object, label: str) -> list[Tensor]:
         tensors.append(tensor)
         return len(tensors)
 
-    def tree(item: Any, path: str, depth: int) -> object:
+    def tree(item: Any, path: str, depth: int, name: object = "") -> object:
         def each(items: Any) -> list[object]:
-            return [tree(part, f"{path}[{i}]", depth + 1) for i, part in enumerate(items)]
+            return [
+                tree(part, f"{path}[{i}]", depth + 1, before if _is_flag(before) else name)
+                for i, (before, part) in enumerate(pairwise(["", *items]))
+            ]
 
         def pairs(items: dict[Any, Any], step: str = "[{!r}]") -> list[object]:
             return [
                 [
                     tree(key, f"a key of {path}", depth + 1),
-                    tree(part, path + step.format(key), depth + 1),
+                    tree(part, path + step.format(key), depth + 1, key),
                 ]
                 for key, part in items.items()
             ]
@@ -74,6 +81,9 @@ def encode(value: object, label: str) -> list[Tensor]:
                 f"{path[:100]}... contains itself, or is nested more than {_MAX_DEPTH} deep, so "
                 "it can't be saved. Flatten it, or leave it out."
             )
+        if edit and (kind is str or isinstance(item, Path)):
+            text = edit(str(item), name if isinstance(name, str) else "", path)
+            item = text if kind is str else Path(text)
         if item is None or kind in (bool, float, str):
             return item
         if kind is int:
@@ -99,6 +109,10 @@ def encode(value: object, label: str) -> list[Tensor]:
 
     text = json.dumps(tree(value, label, 0), separators=(",", ":"))
     return [bytes_tensor(text.encode()), *tensors]
+
+
+def _is_flag(item: object) -> bool:
+    return isinstance(item, str) and item.startswith("--") and "=" not in item
 
 
 def _encode_leaf(item: Any, number: Callable[[Tensor], int]) -> dict[str, object] | None:

@@ -18,7 +18,7 @@ from mylib.engine import inputs, startup, totals
 from mylib.engine.loader import ShardedLoader
 from mylib.engine.meter import Meter, describe_breakdown
 from mylib.engine.saving import Saver
-from mylib.errors import ConfigError, MylibError
+from mylib.errors import CheckpointError, ConfigError, MylibError
 from mylib.events import Request
 from mylib.optim.scaler import LossScaler
 from mylib.torch_versions import is_compiling
@@ -94,6 +94,7 @@ class Engine(nn.Module):
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call after every micro-batch. It updates the weights after the last of each step."""
         self._check_trainable()
+        self.saver.before_step()
         if not self._awaiting_step and self.state.has_loose_gradients():
             raise MylibError("Call engine.backward(loss) in place of loss.backward().")
         boundary = self.is_gradient_accumulation_boundary()
@@ -145,13 +146,13 @@ class Engine(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """Every rank calls it. Rank 0 gets master weights and buffers on the CPU, the rest None."""
-        self._check_current()
+        self._check_loaded()
         return self.state.access.full_state_dict()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Every rank enters it, and inside holds the whole model, to use as it likes."""
-        self._check_current()
+        self._check_loaded()
         with self.state.gathered():
             yield
 
@@ -217,7 +218,7 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> Path:
         """Every rank calls it. Writes the weights alone, in the model's compute dtype."""
-        self._check_current()
+        self._check_loaded()
         return self.saver.save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
 
     def destroy(self) -> None:
@@ -342,8 +343,16 @@ class Engine(nn.Module):
         if self.state.retired:
             raise MylibError("A later initialize took this engine's model. Use the new engine.")
 
-    def _check_whole(self) -> None:
+    def _check_loaded(self) -> None:
         self._check_current()
+        if self.saver.is_half_loaded:
+            raise CheckpointError(
+                "An error interrupted engine.load_checkpoint(), so the engine holds parts of two "
+                "states. Load a checkpoint again before going on."
+            )
+
+    def _check_whole(self) -> None:
+        self._check_loaded()
         if self._destroyed:
             raise MylibError("This engine was destroyed. Call initialize again to train on.")
         if self._interrupted == "step":

@@ -9,6 +9,7 @@ from mylib.checkpoint import together
 from mylib.checkpoint.exporting import EXTRA_STATE
 from mylib.checkpoint.reader import Reader
 from mylib.engine import random_state
+from mylib.engine.hyperparameters import Changes, Hyperparameters
 from mylib.engine.snapshot import COUNTERS, ModelNames, stored_key
 from mylib.errors import CheckpointError
 from mylib.zero.tiles import MASTER
@@ -25,6 +26,7 @@ class Wanted:
     optimizer: bool  # With the loss scale.
     schedule: bool
     progress: bool  # Counters, the loader's position and the random state.
+    changes: bool  # Whether a setting that the user has changed since the save takes effect.
 
 
 class Restoration:
@@ -36,15 +38,18 @@ class Restoration:
         self._filed = reader.manifest.model_tensors()
         self._extra: dict[str, Any] = self._optional(EXTRA_STATE) or {}
         self._check_model()
-        self._optimizer = self._scheduler = self._progress = self._generators = None
+        self._optimizer = self._progress = self._generators = None
         if wanted.optimizer and engine.optimizer is not None:
             self._optimizer = self._optional("optimizer")
             self._check_optimizer(self._optimizer)
         if wanted.schedule and engine.lr_scheduler is not None:
-            self._scheduler = self._optional("scheduler")
-            self._check_scheduler(self._scheduler)
+            self._check_scheduler(self._optional("scheduler"))
+        self.changes: list[str] = []
+        self._hyperparameters = self._choose_hyperparameters()
+        self.spared = 0
         if wanted.progress:
             self._progress = reader.value("progress")
+            self.spared = self._progress.get("spared", 0)
             # A rank that the saved run didn't have keeps its own seed.
             self._generators = self._optional(f"random.{engine.group.rank}")
         self.client_state: dict[str, Any] = reader.value("client_state")
@@ -53,12 +58,7 @@ class Restoration:
         engine = self._engine
         engine.discard_gradients()
         engine.state.settle()
-        try:
-            together.agree(engine.group, "the loading of a checkpoint", self._fill)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{error} The engine is now partly loaded: load a checkpoint before going on."
-            ) from error
+        together.agree(engine.group, "the loading of a checkpoint", self._fill)
         engine.state.publish()
 
     def _optional(self, name: str) -> Any:
@@ -150,14 +150,27 @@ class Restoration:
                 "With load_lr_scheduler_states=False, the rest is loaded.",
             )
 
+    def _choose_hyperparameters(self) -> Hyperparameters:
+        engine, optimizer = self._engine, self._optimizer
+        scheduler = engine.lr_scheduler if self._wanted.schedule else None
+        schedule = self._optional("scheduler") if self._wanted.schedule else None
+        state = schedule and schedule["state"]
+        if optimizer is None or engine.optimizer is None:
+            return Hyperparameters([], state)
+        saved = Hyperparameters(optimizer["groups"], state)
+        changes = Changes(
+            engine.optimizer, scheduler, engine.saver.initial, saved, optimizer.get("initial")
+        )
+        self.changes = changes.descriptions
+        return changes.resumed() if self._wanted.changes else saved
+
     def _fill(self) -> None:
         self._fill_shards()
         self._fill_the_rest_of_the_model()
         engine = self._engine
         if self._optimizer is not None:
             self._restore_optimizer(self._optimizer)
-        if self._scheduler is not None:
-            engine.lr_scheduler.load_state_dict(self._scheduler["state"])
+        self._hyperparameters.apply(engine.optimizer, engine.lr_scheduler)
         if self._progress is not None:
             self._restore_progress(self._progress)
         if self._generators is not None:
@@ -192,9 +205,6 @@ class Restoration:
 
     def _restore_optimizer(self, saved: dict[str, Any]) -> None:
         engine, state = self._engine, self._engine.state
-        assert engine.optimizer is not None
-        for group, values in zip(engine.optimizer.param_groups, saved["groups"], strict=True):
-            group.update({key: value for key, value in values.items() if key in group})
         state.access.set_scalars(
             {
                 spec.name: saved["scalars"][source[1]]

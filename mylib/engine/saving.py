@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import closing
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from mylib.checkpoint.exporting import write_state_dict
 from mylib.checkpoint.folder import Folder, Save
 from mylib.config.memory import Machine
 from mylib.engine import exit_status, snapshot
+from mylib.engine.hyperparameters import Hyperparameters
+from mylib.engine.ownership import Ownership
 from mylib.engine.preemption import watch
 from mylib.engine.restoring import Restoration, Wanted
 from mylib.errors import CheckpointError
@@ -39,24 +42,43 @@ class Saver:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._config = engine.config.checkpoint
+        self._ownership: Ownership | None = None
         self._saved_at = self._stepped_at = time.monotonic()
+        self._began = datetime.now(timezone.utc)
+        self._own_saves: set[datetime] = set()  # When those that it made or loaded were made.
+        self.initial = Hyperparameters.of(engine.optimizer, engine.lr_scheduler)
+        self.spared = 0  # The saves in checkpoint.dir up to this number are an earlier run's.
+        self.is_half_loaded = False
 
     def start(self) -> None:
         exit_status.check_at_exit()
         if self._config.dir is None:
             return
-        together.check_writable(self._engine.group, self._config.dir)
+        engine, group, trains = self._engine, self._engine.group, self._engine.optimizer is not None
         # `launch` sets the variable when it restarts a run that has saved.
-        if self._config.resume or os.environ.get("MYLIB_RESUME") == "1":
-            self.load(missing_ok=True)
-        elif self._engine.group.rank == 0 and folder.saves(self._config.dir):
-            _log.warning(
-                "%s holds saves of an earlier run, which this run's may replace. Set "
-                "checkpoint.resume to go on from them, or checkpoint.dir to keep them.",
-                self._config.dir,
-            )
+        resumes = self._config.resume or (trains and os.environ.get("MYLIB_RESUME") == "1")
+        together.check_writable(group, self._config.dir)
+        top = folder.as_path(self._config.dir)
+
+        def take_folder() -> int:
+            if trains or resumes:
+                self._ownership = Ownership(engine, top, resumes)
+            return folder.last_number(top) if group.rank == 0 else 0
+
+        try:
+            self.spared = together.share(group, "the claim on checkpoint.dir", take_folder)[0]
+            if resumes:
+                self.load(missing_ok=True, by_itself=True)
+        except BaseException:
+            self._release_folder()  # A notebook keeps this engine alive, in the traceback.
+            raise
         self._saved_at = self._stepped_at = time.monotonic()
-        watch.add(self)
+        if trains:
+            watch.add(self)
+
+    def before_step(self) -> None:
+        if self._ownership is not None:
+            self._ownership.check(stepping=True)
 
     def due(self) -> Request:
         """What this rank wants at the end of the step that is about to be taken."""
@@ -126,8 +148,13 @@ class Saver:
         load_module_only: bool = False,
         *,
         missing_ok: bool = False,
+        by_itself: bool = False,
+        quietly: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Nothing changes until every rank has found that the save is whole and fits."""
+        """Nothing changes until every rank has found that the save is whole and fits.
+
+        A trainer that applies the user's changes itself, and says so, loads `quietly`.
+        """
         engine, group = self._engine, self._engine.group
         top = self._folder(load_dir, "load_checkpoint")
         self.settle()
@@ -139,18 +166,34 @@ class Saver:
             optimizer=load_optimizer_states and not load_module_only,
             schedule=load_lr_scheduler_states and not load_module_only,
             progress=not load_module_only,
+            changes=by_itself or (not quietly and self._follows_config()),
         )
         with closing(reader):
             restoration = together.agree(
                 group, "the matching of a checkpoint", lambda: Restoration(engine, reader, wanted)
             )
+            self.is_half_loaded = True
             restoration.apply()
+            self.is_half_loaded = False
         path = str(reader.save.path)
+        self._own_saves.add(reader.manifest.summary.created)
+        if wanted.progress and self._is_configured_folder(reader.save.path.parent.parent):
+            self.spared = restoration.spared
         if wanted.progress:
             run_id = reader.manifest.summary.mlflow_run_id
             events.emit(events.Resumed(group.rank, engine.global_steps, path, run_id))
-        if group.rank == 0:
-            _log.info("Loaded step %d from %s.", reader.save.step, path)
+        if group.rank == 0 and not quietly:
+            step, changes = reader.save.step, restoration.changes
+            if by_itself or (changes and wanted.changes):
+                announce_resume(step, path, changes)
+            elif changes:
+                _log.warning(
+                    "Loaded step %d from %s. As in torch, its optimizer's options replace this "
+                    "program's, in which %s.",
+                    *(step, path, "; ".join(changes)),
+                )
+            else:
+                _log.info("Loaded step %d from %s.", step, path)
         return path, restoration.client_state
 
     def save_16bit_model(
@@ -182,7 +225,26 @@ class Saver:
             if saving := _unsettled.pop(self._engine.group, None):
                 saving.settle_alone()
         finally:
+            self._release_folder()
             watch.remove(self)
+
+    def _release_folder(self) -> None:
+        if self._ownership is not None:
+            self._ownership.release()
+
+    def _follows_config(self) -> bool:
+        """Whether the config decides the optimizer's options, and no scheduler of the script's."""
+        engine = self._engine
+        if engine.optimizer is None or engine.config.optimizer is None:
+            return False
+        is_scheduled = "initial_lr" in engine.optimizer.param_groups[0]
+        return engine.lr_scheduler is not None or not is_scheduled
+
+    def _check_follows(self, last: Save) -> None:
+        """A save that appeared while this engine was running is that of one running beside it."""
+        made = folder.manifest_of(last).summary.created
+        if made not in self._own_saves and self._began <= made <= datetime.now(timezone.utc):
+            raise folder.in_use(last.path.parents[1], f"saved {last.path} while this one ran")
 
     def _settle_before_last_save(self) -> CheckpointError | None:
         """A failed background save must not cost a run that is stopping its last save too.
@@ -200,9 +262,12 @@ class Saver:
             return None if is_made_up else error
         return None
 
+    def _is_configured_folder(self, top: Folder) -> bool:
+        return self._config.dir is not None and _same_folder(top, self._config.dir)
+
     def _is_own_folder(self, top: Folder) -> bool:
-        """Whether the config's `checkpoint` block applies there."""
-        return self._config.dir is None or _same_folder(top, self._config.dir)
+        """Whether the rest of the config's `checkpoint` block applies there."""
+        return self._config.dir is None or self._is_configured_folder(top)
 
     def _save(
         self,
@@ -219,15 +284,20 @@ class Saver:
         def announce(save: Save) -> None:
             events.emit(events.Saved(0, step, str(save.path)))
 
+        if self._ownership is not None and self._is_configured_folder(top):
+            self._ownership.check()
         with watch.holding_back():
             self.settle()
             taken = snapshot.take(engine, client_state, latest, exclude_frozen)
+            self._own_saves.add(taken.summary.created)
             saving = together.Saving(
                 engine.group,
                 top,
                 folder.step_tag(step) if tag is None else tag,
                 keep=self._config.keep if self._is_own_folder(top) else None,
+                spared=self.spared if self._is_configured_folder(top) else 0,
                 background=background,
+                check=self._check_follows,
                 on_commit=announce,
             )
             memory = self._spare_memory() if background else 0
@@ -254,6 +324,12 @@ class Saver:
         # psutil sees the machine's free memory, but not a container's limit.
         within_limit = Machine.here(neighbours).host - psutil.Process().memory_info().rss
         return int(max(0, min(psutil.virtual_memory().available // neighbours, within_limit)) // 2)
+
+
+def announce_resume(step: int, path: str, changes: list[str]) -> None:
+    """At a level that Python shows by default, as the user may have meant to start afresh."""
+    changed = f" Changed since then, and in effect: {'; '.join(changes)}." if changes else ""
+    _log.warning("Resumed from step %d, saved in %s.%s", step, path, changed)
 
 
 def _same_folder(one: Folder, other: Folder) -> bool:

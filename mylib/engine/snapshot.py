@@ -16,6 +16,8 @@ from mylib.checkpoint.exporting import EXTRA_STATE, MODEL_CONFIG
 from mylib.checkpoint.manifest import BUFFER, OPTIMIZER, WEIGHT, Summary
 from mylib.checkpoint.writer import Writer, file_bytes_for
 from mylib.engine import random_state
+from mylib.engine.hyperparameters import Hyperparameters, data_only
+from mylib.engine.redaction import encode_without_secrets
 from mylib.errors import CheckpointError
 from mylib.torch_versions import ignoring_subclasses
 from mylib.zero.state import ZeroState
@@ -25,9 +27,6 @@ if TYPE_CHECKING:
     from mylib.engine.engine import Engine
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps", "skipped_in_a_row")
-
-# These say how an optimizer is implemented, which is for the loading program to choose.
-_NOT_HYPERPARAMETERS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 class ModelNames:
@@ -145,12 +144,12 @@ def take(engine: "Engine", client_state: Any, latest: bool, exclude_frozen: bool
             excluded=excluded,
         )
         # Rank 0's is the one that is kept, but a mistake on any rank is worth an error.
-        encoded = {"client_state": values.encode(dict(client_state or {}), "client_state")}
+        encoded = {"client_state": _encode("client_state", dict(client_state or {}))}
         if group.rank > 0:
             encoded.clear()
         else:
             encoded |= {
-                name: values.encode(value, name)
+                name: _encode(name, value)
                 for name, value in _shared_values(engine, names, scalars).items()
             }
         generators = random_state.capture(engine.device)
@@ -178,6 +177,11 @@ def compute_state_dict(state: ZeroState, exclude_frozen: bool) -> dict[str, Any]
     }
 
 
+def _encode(name: str, value: Any) -> list[Tensor]:
+    is_users = name in ("client_state", EXTRA_STATE, MODEL_CONFIG)
+    return (encode_without_secrets if is_users else values.encode)(value, name)
+
+
 def _shared_values(
     engine: "Engine", names: ModelNames, scalars: dict[str, dict[str, Any]]
 ) -> dict[str, Any]:
@@ -185,6 +189,7 @@ def _shared_values(
         "progress": {
             "counters": {name: getattr(engine, name) for name in COUNTERS},
             "loader": None if engine.loader is None else engine.loader.state_dict(),
+            "spared": engine.saver.spared,
         },
         EXTRA_STATE: names.extra,
     }
@@ -193,10 +198,8 @@ def _shared_values(
         shared["optimizer"] = {
             "type": type(engine.optimizer).__name__,
             "keys": sorted(set(engine.state.access.keys) - {MASTER}),
-            "groups": [
-                _data_only({key: group[key] for key in group if key not in _NOT_HYPERPARAMETERS})
-                for group in engine.optimizer.param_groups
-            ],
+            "groups": Hyperparameters.of(engine.optimizer, None).groups,
+            "initial": vars(engine.saver.initial),
             "scalars": {
                 name: scalars[spec.name] for spec, (name, *_) in specs if spec.name in scalars
             },
@@ -205,18 +208,11 @@ def _shared_values(
     if engine.lr_scheduler is not None:
         shared["scheduler"] = {
             "type": type(engine.lr_scheduler).__name__,
-            "state": _data_only(engine.lr_scheduler.state_dict()),
+            "state": data_only(engine.lr_scheduler.state_dict()),
         }
     if (config := _transformers_config(engine.module)) is not None:
         shared[MODEL_CONFIG] = config
     return shared
-
-
-def _data_only(state: Any) -> Any:
-    """Some of torch's schedules keep functions in their state. The loading program has its own."""
-    if type(state) is dict:
-        return {key: _data_only(value) for key, value in state.items() if not callable(value)}
-    return [_data_only(value) for value in state] if type(state) is list else state
 
 
 def _transformers_config(model: nn.Module) -> dict[str, Any] | None:

@@ -6,16 +6,19 @@ import os
 import pickle
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
 from mylib import checkpoint, events
-from mylib.checkpoint import files
+from mylib.checkpoint import files, values
 from mylib.checkpoint.folder import manifest_of
 from mylib.engine import random_state
+from mylib.engine.hyperparameters import Changes, Hyperparameters
+from mylib.engine.redaction import encode_without_secrets
+from mylib.engine.saving import announce_resume
 from mylib.errors import CheckpointError
 from mylib.events import Request
 from mylib.hf.arguments import training_config
@@ -34,6 +37,7 @@ class Saving(Stock):
     args: Any
     engine: HfEngine | None = None
     _saved_step: int | None = None
+    _initial: Hyperparameters | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes whole weights, or an adapter. In stage 3, every rank must call it."""
@@ -52,7 +56,7 @@ class Saving(Stock):
 
     def _save(self, *args: Any, **options: Any) -> None:
         given = self.args
-        self.args = _picklable(given)
+        self.args = _without_secrets(_picklable(given))
         try:
             super()._save(*args, **options)
         finally:
@@ -105,7 +109,10 @@ class Saving(Stock):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.model_wrapped.save_checkpoint(
             output_dir,
-            client_state={"scheduler": self.lr_scheduler.state_dict()},
+            client_state={
+                "scheduler": self.lr_scheduler.state_dict(),
+                "initial": self._initial and vars(self._initial),
+            },
             exclude_frozen_parameters=has_adapter(self.model),
         )
 
@@ -119,10 +126,20 @@ class Saving(Stock):
             )
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        if folder is not None:
-            _, client_state = self.model_wrapped.load_checkpoint(folder)
-            self.lr_scheduler.load_state_dict(client_state["scheduler"])
-            self._resumed_random_state = random_state.capture(self.model_wrapped.device)
+        engine, scheduler = self.model_wrapped, self.lr_scheduler
+        optimizer = engine.optimizer
+        self._initial = initial = Hyperparameters.of(optimizer, scheduler)
+        if folder is None:
+            return
+        _, client_state = engine.saver.load(folder, quietly=True)
+        self._resumed_random_state = random_state.capture(engine.device)
+        saved = Hyperparameters(
+            Hyperparameters.of(optimizer, None).groups, client_state["scheduler"]
+        )
+        changes = Changes(optimizer, scheduler, initial, saved, client_state.get("initial"))
+        changes.resumed().apply(optimizer, scheduler)
+        if engine.group.rank == 0:
+            announce_resume(engine.global_steps, folder, changes.descriptions)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The engine's save has it, and not as a pickle."""
@@ -131,6 +148,8 @@ class Saving(Stock):
         """Trainer asks for it after skipping the batches that were seen, which draws numbers."""
         if folder is not None:
             random_state.restore(self._resumed_random_state, self.model_wrapped.device)
+            # The saved state has brought back its own intervals for logs, evaluations and saves.
+            self.state.compute_steps(self.args, self.state.max_steps)
 
     def _load_best_model(self) -> None:
         engine = self.model_wrapped
@@ -190,6 +209,19 @@ def _syncing_before_rotation(state: Any) -> Iterator[None]:
         yield
     finally:
         del state.save_to_json
+
+
+def _without_secrets(args: Any) -> Any:
+    """Trainer pickles its arguments into each folder, and they may hold the Hub's token."""
+    twin = copy.copy(args)
+    for name, value in vars(args).items():
+        if name.endswith("hub_token"):
+            vars(twin)[name] = None
+        elif type(value) in (str, list, dict):
+            with suppress(CheckpointError):  # It holds objects, such as enums, and no plain text.
+                encoded = encode_without_secrets({name: value}, "the training arguments")
+                vars(twin).update(values.decode(encoded.__getitem__))
+    return twin
 
 
 def _picklable(args: Any) -> Any:

@@ -17,6 +17,7 @@ from tests.hf.scripts import (
     zero,
 )
 from tests.storage import disks
+from tests.storage.jobs import with_warnings
 
 STAGES = [0, 1, 2, 3]
 
@@ -85,6 +86,39 @@ def test_a_resume_follows_the_run_that_started_over(ranks, tmp_path):
         return _newest_in(tmp_path)
 
     assert on_ranks(ranks, 1, script) == str(tmp_path / "checkpoint-2")
+
+
+def test_a_resume_takes_the_arguments_that_were_changed(ranks, tmp_path):
+    def script():
+        def train(folder, **changes):
+            config = zero(2, checkpoint={"dir": str(folder)})
+            trainer = trainer_for(config, llama(), folder, save_strategy="steps", **changes)
+            _, said = with_warnings(trainer.train)
+            return logged(trainer, "learning_rate"), said
+
+        changes = {"learning_rate": 0.05, "max_steps": 5, "save_steps": 3}
+        train(tmp_path / "run", max_steps=2, save_steps=2)
+        return train(tmp_path / "run", **changes), train(tmp_path / "fresh", **changes)
+
+    (rates, said), (expected, _) = on_ranks(ranks, 1, script)
+    assert rates[2:] == expected[2:]
+    assert f"Resumed from step 2, saved in {tmp_path}/run/checkpoint-2." in said
+    assert "lr is 0.05, not 0.01" in said
+    assert {path.name[-1] for path in tmp_path.glob("run/checkpoint-*")} == {"2", "3", "5"}
+
+
+def test_no_token_reaches_a_checkpoint_or_a_saved_model(ranks, tmp_path):
+    def script():
+        config = zero(2, mlflow={"enabled": False, "tracking_uri": "https://ann:hunter2@localhost"})
+        options = {"max_steps": 1, "save_strategy": "epoch", "hub_token": "hunter2-hub"}
+        trainer = trainer_for(config, llama(), tmp_path, **options)
+        trainer.train()
+        trainer.save_model()
+        saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
+        return trainer.args.hub_token, saved.learning_rate, saved.deepspeed["zero_optimization"]
+
+    assert on_ranks(ranks, 1, script) == ("hunter2-hub", 0.01, zero(2)["zero_optimization"])
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
 
 
 def test_resuming_on_another_number_of_ranks_and_another_stage(ranks, tmp_path):

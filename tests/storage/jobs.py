@@ -1,6 +1,8 @@
 """A small job with one of everything that a checkpoint must hold."""
 
 import functools
+import logging
+from unittest import mock
 
 import torch
 from torch import nn
@@ -75,3 +77,10 @@ def everything(engine):
         "lr": engine.get_lr(),
         "random": torch.get_rng_state().tolist(),
     }
+
+
+def with_warnings(work):
+    """What `work` returns, and what Python shows of mylib's log by default."""
+    with mock.patch.object(logging.lastResort, "emit") as emit:
+        result = work()
+    return result, "\n".join(call.args[0].getMessage() for call in emit.call_args_list)
