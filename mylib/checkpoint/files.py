@@ -138,6 +138,13 @@ def sync_folders(folder: Path) -> None:
         raise
 
 
+def sync_files(folder: Path) -> None:
+    """For the files that another library has written there, and their names."""
+    for path in filter(Path.is_file, folder.iterdir()):
+        sync_path(path)
+    sync_folders(folder)
+
+
 def size_of(path: Path) -> int:
     with _as_damage():
         status = path.stat()

@@ -23,6 +23,7 @@ from mylib.config import Config, ResolvedConfig, Source
 from mylib.errors import ConfigError, MylibError
 from mylib.hf.engine import HfEngine
 from mylib.hf.filling import DEFAULT_CONFIG, Setting, fill, model_settings
+from mylib.hf.states import DurableStates
 from mylib.hf.whole import weights_of
 from mylib.optim.factory import build_optimizer, build_scheduler
 from mylib.optim.schedules import Schedule
@@ -56,7 +57,7 @@ class EngineOptimizer(AcceleratedOptimizer):
         return self.engine.skipped_in_a_row > 0
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(DurableStates, accelerate.Accelerator):
     """Takes accelerate's arguments, and a mylib config as `config=` or in a `deepspeed_plugin=`."""
 
     gradient_accumulation_steps: int
@@ -250,9 +251,7 @@ class Accelerator(accelerate.Accelerator):
                     yield Setting("scheduler.params.total_num_steps", total)
 
     def _save_engine(self, _models: Any, _weights: Any, folder: str) -> None:
-        # With these names, accelerate deletes earlier saves and resumes from the last folder.
-        is_series = self.project_configuration.automatic_checkpoint_naming
-        self._trained_engine().save_checkpoint(folder, wait="disk" if is_series else True)
+        self._trained_engine().save_checkpoint(folder)
 
     def _load_engine(self, _models: Any, folder: str) -> None:
         self._trained_engine().load_checkpoint(folder)

@@ -190,9 +190,7 @@ def _made_at(folder: Path) -> tuple[float, int]:
 def _sync_model(folder: Path) -> None:
     """peft puts each adapter but the first in a folder of its own."""
     for each in {folder, *(config.parent for config in folder.glob("*/adapter_config.json"))}:
-        for path in filter(Path.is_file, each.iterdir()):
-            files.sync_path(path)
-        files.sync_folders(each)
+        files.sync_files(each)
 
 
 @contextmanager

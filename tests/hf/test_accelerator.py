@@ -53,19 +53,28 @@ def test_a_loop_gives_what_stock_accelerate_gives(ranks, clip):
         assert_close(on_ranks(ranks, 2, loop, zero(stage), clip), expected)
 
 
-def test_a_series_of_saves_that_accelerate_prunes_waits_for_the_disk(ranks, tmp_path):
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_series_of_saves_is_pruned_only_once_the_next_is_on_the_disk(ranks, tmp_path, limit):
     def script():
         from accelerate.utils import ProjectConfiguration
 
-        series = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
+        from mylib import CheckpointError
+        from tests.storage import disks
+
+        series = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=limit)
         accelerator = new_accelerator(zero(1), project_config=series)
         prepared(accelerator)
         for _ in range(3):
+            with disks.VolatileDisk(tmp_path).watching() as disk:
+                last = accelerator.save_state()
+                assert disk.outcomes()[0]["checkpoints"][last.name] == disks.contents(last)
+        with disks.disturbed("rank", disks.full), pytest.raises(CheckpointError):
             accelerator.save_state()
+        accelerator.load_state()
 
     on_ranks(ranks, 1, script)
-    assert len(list(tmp_path.rglob("manifest.json"))) == 2
-    assert not list(tmp_path.rglob("flush"))
+    kept = sorted(path.parents[2].name for path in tmp_path.rglob("manifest.json"))
+    assert kept == ["checkpoint_1", "checkpoint_2"][-limit:]
 
 
 def test_saved_state_resumes_and_the_saved_model_loads(ranks, tmp_path):
