@@ -21,6 +21,11 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def process_groups() -> dict[Any, Any]:
+    """Every group of this process, with its store."""
+    return dict(dist.distributed_c10d._world.pg_map)
+
+
 def collectives_started() -> dict[str, int]:
     """By the name of each group that this rank is in."""
     counts = {}

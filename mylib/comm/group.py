@@ -1,6 +1,8 @@
 """All the ranks, as the engine sees them: a transport, and checks that they stay in step."""
 
 import atexit
+import ctypes
+import os
 import secrets
 import struct
 import time
@@ -18,8 +20,9 @@ from mylib.comm import order, shared
 from mylib.comm.nccl import NcclTransport
 from mylib.comm.transport import Consumer, GlooTransport, Pending, Transport, Work
 from mylib.comm.watchdog import Watchdog
-from mylib.comm.world import TIMEOUT, chosen_transport, join
+from mylib.comm.world import TIMEOUT, chosen_transport, join, leave
 from mylib.errors import OrderError, PeerError
+from mylib.torch_versions import process_groups
 
 # Every exchange opens with a frame of one size, so that two different ones can't abort gloo.
 _HEADER = struct.Struct("qIq")
@@ -192,3 +195,15 @@ def group_for(device: torch.device) -> Group:
 def _close_groups() -> None:
     while _groups:
         _groups.popitem()[1].close()
+
+
+def _disown_groups() -> None:
+    """In a forked child, which lacks gloo's threads and would hang or crash in ending them."""
+    if dist.is_initialized():
+        atexit.unregister(_close_groups)
+        atexit.unregister(leave)
+        # A reference that is never dropped keeps the destructors from running at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(_groups), process_groups()]))
+
+
+os.register_at_fork(after_in_child=_disown_groups)

@@ -60,7 +60,7 @@ def join(backend: str | None = None, timeout: timedelta = TIMEOUT) -> None:
     store = _open_store(rank, size, timeout)
     with on_shared_interface(store, rank, size):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    atexit.register(_leave)
+    atexit.register(leave)
     if on_gpu:
         torch.cuda.set_device(local_device())
 
@@ -81,7 +81,7 @@ def _find_local_rank() -> int:
     return current[rank] if all_differ else list(current).index(rank)
 
 
-def _leave() -> None:
+def leave() -> None:
     # gloo's threads abort the process if they are still running when the interpreter ends.
     # After an uncaught exception a collective may never finish, and this would wait for it.
     if dist.is_initialized() and not hasattr(sys, "last_value"):

@@ -45,7 +45,7 @@ def test_so_does_one_of_a_rank_that_trains_and_saves(tmp_path, monkeypatch, tran
         return training.train(3, fork, checkpoint={"dir": "saves"})
 
     monkeypatch.setenv("MYLIB_TRANSPORT", transport)
-    weights = mylib.launch(run, nproc=2, stall_timeout=100).result()
+    weights = mylib.launch(run, nproc=2, stall_timeout=60).result()
     training.assert_matches_plain_torch(weights, 3, 2)
 
 
