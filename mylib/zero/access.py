@@ -26,7 +26,6 @@ class Piece:
     key: str
     start: int
     tensor: Tensor
-    in_place: bool  # A view of the state itself, and not of a buffer that will be used again.
 
 
 class Access:
@@ -66,10 +65,9 @@ class Access:
                 )
             for key in filter(tile.tensors.__contains__, keys):
                 run = tile.tensors[key][low - tile.start :]
-                in_place = tile.shard.arrays[key] not in tile.streamed
                 for segment in layout.segments(low, high):
                     name = state.specs[segment.parameter].name
-                    yield Piece(name, key, segment.start, segment.of(run), in_place)
+                    yield Piece(name, key, segment.start, segment.of(run))
             if COMPUTE in written and tile.tensors[COMPUTE] is not tile.tensors[MASTER]:
                 tile.tensors[COMPUTE].copy_(tile.tensors[MASTER])
 
