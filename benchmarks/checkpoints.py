@@ -1,4 +1,8 @@
-"""Saving and loading beside DeepSpeed: the checkpoint cases of benchmarks.storage."""
+"""Saving and loading beside DeepSpeed: the checkpoint cases of benchmarks.storage.
+
+A save is timed until it is on the disk. mylib's is there when it returns. DeepSpeed's is left to
+the system, so a sync of its files is timed with it.
+"""
 
 import ctypes.util
 import importlib
@@ -36,9 +40,13 @@ def memory_worker(folder, parameters, name, stage):
         dist.barrier()
         return timed(lambda: (work(*args, **options), dist.barrier()))
 
-    def save(saves, **options):
-        """DeepSpeed has one way to save, which leaves the disk to the system."""
-        return together(engine.save_checkpoint, saves, **(options if name == "mylib" else {}))
+    def save(saves):
+        seconds = together(engine.save_checkpoint, saves)
+        return seconds if name == "mylib" else seconds + together(sync, saves)
+
+    def start_save(saves):
+        options = {"wait": False} if name == "mylib" else {}
+        return together(engine.save_checkpoint, saves, **options)
 
     def clear(saves):
         if name == "mylib":
@@ -49,19 +57,13 @@ def memory_worker(folder, parameters, name, stage):
     figures = defaultdict(list)
     for turn in range(3):
         saves = folder / f"{name}-{turn}"
-        figures["save"].append(save(saves))
+        figures["save, until it is on the disk"].append(save(saves))
         figures["load, straight after"].append(together(engine.load_checkpoint, saves))
-        together(flush, saves)
         figures["save again under that tag"].append(save(saves))
-        figures["load, straight after that"].append(together(engine.load_checkpoint, saves))
-        clear(saves)
-        figures["save, until it is on the disk"].append(
-            save(saves, wait="disk") + together(flush, saves)
-        )
         forget(saves)
         figures["load, from a cold cache"].append(together(engine.load_checkpoint, saves))
         clear(saves)
-        figures["save, with wait=False"].append(save(saves, wait=False))
+        figures["training's pause, with wait=False"].append(start_save(saves))
         clear(saves)
     return figures
 
@@ -84,14 +86,11 @@ def nvme_worker(folder, parameters, name):
     figures = defaultdict(list)
     for _ in range(3):
         take_step(engine)  # Or DeepSpeed would save swap files that its load left in the cache.
-        figures["save"].append(timed(engine.save_checkpoint, saves))
-        on_disk = figures["save"][-1] + timed(flush, saves)
+        seconds = timed(engine.save_checkpoint, saves)
+        on_disk = seconds if name == "mylib" else seconds + timed(sync, saves)
+        figures["save, until it is on the disk"].append(on_disk)
         figures["load"].append(timed(engine.load_checkpoint, saves))
         delete(saves)
-        if name == "mylib":
-            on_disk = timed(partial(engine.save_checkpoint, saves, wait="disk"))
-            delete(saves)
-        figures["save, until it is on the disk"].append(on_disk)
     shutil.rmtree(swap)
     return figures
 
@@ -119,7 +118,7 @@ def delete(folder):
     os.sync()  # Or the next save would pay for discarding these blocks.
 
 
-def flush(folder):
+def sync(folder):
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())

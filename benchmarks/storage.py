@@ -121,7 +121,7 @@ def offloaded(folder, parameters, steps, with_checkpoint):
         speed >= 0.7 * disk,
     )
     if with_checkpoint:
-        show("save, load", f"{run['save']:.2f} s, {run['load']:.2f} s")
+        show("save until on the disk, load", f"{run['save']:.2f} s, {run['load']:.2f} s")
     show(
         "peak added memory",
         f"{run['added'] / 1e6:.0f} MB, {share:.1%} of the state",
