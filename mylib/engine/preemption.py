@@ -1,6 +1,7 @@
 """SIGTERM, which is how a spot machine is told to go, held back until training has been saved."""
 
 import _thread
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -21,6 +22,8 @@ from mylib.torch_versions import set_up_loader_workers
 _GRACE_SECONDS = 120.0
 _GRACE_STEPS = 3
 _POLL_SECONDS = 0.05
+
+_log = logging.getLogger("mylib")
 
 
 class Terminated(Stopped, SystemExit):
@@ -102,6 +105,7 @@ class _Watch:
         while self._saves:
             time.sleep(1)
         if self.signalled:
+            _log.error("No step followed SIGTERM, so the run ends with no new save.")
             self._overdue = True
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 

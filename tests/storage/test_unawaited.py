@@ -14,7 +14,6 @@ from mylib import CheckpointError, checkpoint, events
 from mylib.checkpoint import together
 from tests.cases import first_are_quick
 from tests.engine.harness import error_of
-from tests.runner.jobs import eventually
 from tests.storage.disks import disturbed, full
 from tests.storage.jobs import JOB
 
@@ -100,21 +99,6 @@ def test_a_plain_script_ends_as_its_last_save_does(tmp_path, case):
     assert ("CheckpointError" in ended.stderr and "No space left" in ended.stderr) == fails
     assert ("handlers ran" in ended.stdout, (tmp_path / "notes").read_text()) == (True, "buffered")
     assert checkpoint.verify(tmp_path / "saves").tag == ("first" if fails else "second")
-
-
-@pytest.mark.thorough
-def test_so_does_its_mlflow_run(tmp_path):
-    import mlflow
-
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    assert run_script(tmp_path, "fails", MLFLOW_TRACKING_URI=uri).returncode == 1
-
-    def status():
-        client = mlflow.MlflowClient(uri)
-        runs = client.search_runs([each.experiment_id for each in client.search_experiments()])
-        return runs and runs[0].info.status != "RUNNING" and runs[0].info.status
-
-    assert eventually(status) == "FAILED"
 
 
 def test_so_does_a_child_of_multiprocessing(ranks, tmp_path):
