@@ -13,6 +13,7 @@ VERSION = 1
 
 # The keys that tensors are filed under. The optimizer's are this prefix and torch's name for them.
 WEIGHT, BUFFER, VALUE, OPTIMIZER = "weight", "buffer", "value", "optimizer."
+GRADIENT = "gradient"
 
 MAX_PIECE_BYTES = 64 << 20
 MAX_MANIFEST_BYTES = 1 << 30  # Enough to list some 50 TB of pieces.

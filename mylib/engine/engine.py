@@ -50,8 +50,8 @@ class Engine(nn.Module):
         self.skipped_in_a_row = 0
         self.last_metrics: dict[str, float] = {}
         self._boundary: bool | None = None
-        self._loss: Tensor | None = None
-        self._awaiting_step = False
+        self.summed_loss: Tensor | None = None
+        self.awaiting_step = False
         self._interrupted: str | None = None
         self._destroyed = False
         self._meter = Meter(self.device, breakdown=self.config.wall_clock_breakdown)
@@ -87,26 +87,26 @@ class Engine(nn.Module):
             last = self.is_gradient_accumulation_boundary()
             self.state.backward(scaled, last=last, retain_graph=retain_graph)
         weighted = loss.detach().float().reshape(()) * share
-        self._loss = weighted if self._loss is None else self._loss + weighted
-        self._awaiting_step = True
+        self.summed_loss = weighted if self.summed_loss is None else self.summed_loss + weighted
+        self.awaiting_step = True
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call after every micro-batch. It updates the weights after the last of each step."""
         self._check_trainable()
         self.saver.before_step()
-        if not self._awaiting_step and self.state.has_loose_gradients():
+        if not self.awaiting_step and self.state.has_loose_gradients():
             raise MylibError("Call engine.backward(loss) in place of loss.backward().")
         boundary = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
-        self._awaiting_step = False
+        self.awaiting_step = False
         if not boundary:
             return
         with self._meter.phase("update"), self._advising(), self._all_or_nothing("step"):
             requests = events.take_requests() | self.saver.due()
             assert self.optimizer is not None
             rate = float(self.optimizer.param_groups[0]["lr"])
-            summed = totals.add_up(self.state, "engine.step()", self._loss, requests, rate)
+            summed = totals.add_up(self.state, "engine.step()", self.summed_loss, requests, rate)
             totals.check_rates(summed.rates)
             metrics = self._update(summed)
         self._conclude(metrics, lr_kwargs or {})
@@ -135,14 +135,14 @@ class Engine(nn.Module):
         """
         if self._interrupted == "backward":
             self.group.exchange("engine.zero_grad() after an error")
-            self._interrupted, self._awaiting_step = None, True
-        if self._awaiting_step:
+            self._interrupted, self.awaiting_step = None, True
+        if self.awaiting_step:
             self.discard_gradients()
         self.state.drop_loose_gradients()
 
     def discard_gradients(self) -> None:
         self.state.discard_gradients()
-        self._loss, self._awaiting_step = None, False
+        self.summed_loss, self.awaiting_step = None, False
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """Every rank calls it. Rank 0 gets master weights and buffers on the CPU, the rest None."""
@@ -253,7 +253,7 @@ class Engine(nn.Module):
             self.state.update(summed.used, totals.clip_factor(norm, self.max_grad_norm) / scale)
         self.state.buffers.sync(summed.buffer_flags)
         self.state.gradients.clear()
-        self._loss = None
+        self.summed_loss = None
         return {
             "train/loss": summed.loss,
             "train/lr": summed.rates[0],

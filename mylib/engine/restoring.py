@@ -8,7 +8,7 @@ import torch
 from mylib.checkpoint import together
 from mylib.checkpoint.exporting import EXTRA_STATE
 from mylib.checkpoint.reader import Reader
-from mylib.engine import random_state
+from mylib.engine import accumulation, random_state
 from mylib.engine.hyperparameters import Changes, Hyperparameters
 from mylib.engine.snapshot import COUNTERS, ModelNames, stored_key
 from mylib.errors import CheckpointError
@@ -218,8 +218,13 @@ class Restoration:
         engine = self._engine
         for name in COUNTERS:
             setattr(engine, name, saved["counters"][name])
-        # No gradient is saved, so the next optimizer step takes a full set of micro-batches.
-        engine.micro_steps -= engine.micro_steps % engine.config.gradient_accumulation_steps
+        per_step, step = engine.config.gradient_accumulation_steps, self._optional("accumulation")
+        if step and step["micro_batches"] == per_step and engine.optimizer is not None:
+            names = [each[1] if each else None for each in map(self._source, self._names.sharded)]
+            accumulation.restore(engine, self._reader, step, names)
+        else:
+            # With no gradients, the next optimizer step takes a full set of micro-batches.
+            engine.micro_steps -= engine.micro_steps % per_step
         if engine.loader is not None and saved["loader"] is not None:
             engine.loader.load_state_dict(saved["loader"])
 

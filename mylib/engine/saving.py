@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime, timezone
@@ -128,12 +127,6 @@ class Saver:
         wait: bool | str = True,
     ) -> Path:
         top = self._folder(save_dir, "save_checkpoint")
-        if self._engine.state.gradients.used.any():
-            warnings.warn(
-                "A checkpoint holds no gradients, so a run resumed from this one misses the "
-                "micro-batches since the last optimizer step. Save after the step() that updates.",
-                stacklevel=3,
-            )
         return self._save(
             top, tag, client_state, save_latest, exclude_frozen_parameters, background=not wait
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,15 +14,15 @@ from torch import Tensor, nn
 from mylib import __version__, tracking
 from mylib.checkpoint import together, values
 from mylib.checkpoint.exporting import EXTRA_STATE, MODEL_CONFIG
-from mylib.checkpoint.manifest import BUFFER, OPTIMIZER, WEIGHT, Summary
+from mylib.checkpoint.manifest import BUFFER, GRADIENT, OPTIMIZER, WEIGHT, Summary
 from mylib.checkpoint.writer import Writer, file_bytes_for
-from mylib.engine import random_state
+from mylib.engine import accumulation, random_state
 from mylib.engine.hyperparameters import Hyperparameters, data_only
 from mylib.engine.redaction import encode_without_secrets
 from mylib.errors import CheckpointError
 from mylib.torch_versions import ignoring_subclasses
 from mylib.zero.state import ZeroState
-from mylib.zero.tiles import COMPUTE, MASTER
+from mylib.zero.tiles import COMPUTE, GRAD, MASTER
 
 if TYPE_CHECKING:
     from mylib.engine.engine import Engine
@@ -82,6 +83,7 @@ class Snapshot:
     names: ModelNames
     summary: Summary
     encoded: dict[str, list[Tensor]]
+    with_gradients: set[str]  # Parameters, by their specs' names.
 
     @property
     def file_bytes(self) -> int:
@@ -105,6 +107,9 @@ class Snapshot:
             if piece.name in places:
                 key, (name, shape) = stored_key(piece.key), places[piece.name]
                 writer.add_run(key, name, shape, piece.start, piece.tensor)
+        for piece in state.access.pieces([GRAD]) if self.with_gradients else ():
+            if piece.name in self.with_gradients and piece.name in places:
+                writer.add_run(GRADIENT, *places[piece.name], piece.start, piece.tensor)
         if state.group.rank == 0:
             for name, *_ in self.names.whole:
                 if name not in excluded:
@@ -117,7 +122,8 @@ class Snapshot:
 def take(engine: "Engine", client_state: Any, latest: bool, exclude_frozen: bool) -> Snapshot:
     """A collective. What can't be saved is refused here, before anything is written."""
     state, group = engine.state, engine.group
-    group.exchange("save_checkpoint")
+    so_far = accumulation.reduce_so_far(engine)
+    with_gradients = {spec.name for spec in compress(state.specs, so_far.used if so_far else ())}
     state.sync_buffers()
     scalars = state.access.scalars()
 
@@ -152,9 +158,12 @@ def take(engine: "Engine", client_state: Any, latest: bool, exclude_frozen: bool
                 name: _encode(name, value)
                 for name, value in _shared_values(engine, names, scalars).items()
             }
+            if so_far is not None:
+                step = accumulation.describe(engine, so_far)
+                encoded["accumulation"] = values.encode(step, "accumulation")
         generators = random_state.capture(engine.device)
         encoded[f"random.{group.rank}"] = values.encode(generators, "the random state")
-        return Snapshot(state, names, summary, encoded)
+        return Snapshot(state, names, summary, encoded, with_gradients)
 
     return together.agree(group, "the preparing of a save", prepare)
 

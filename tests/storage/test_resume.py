@@ -10,7 +10,8 @@ from torch import nn
 
 import mylib
 from mylib import checkpoint
-from tests.engine.harness import STAGES, Job, Stack, assert_same, error_of, next_token_loss
+from tests.cases import first_are_quick
+from tests.engine.harness import STAGES, Job, Stack, assert_same, error_of, inputs, next_token_loss
 from tests.storage.jobs import JOB, Remembering, Sampler, everything, placed, scrambled
 from tests.storage.samples import flip_bit
 
@@ -151,14 +152,53 @@ def test_going_back_in_a_running_engine_drops_its_gradients_and_later_state(rank
         engine.save_checkpoint(tmp_path, tag=stage)
         first = job.advance(engine).full_state_dict()
         engine.backward(next_token_loss(engine, 0, 99))
-        engine.step()
-        with pytest.warns(UserWarning, match="holds no gradients"):
+        with pytest.warns(UserWarning, match="holds no gradients") as told:
             engine.save_checkpoint(tmp_path, tag="midway")
+        assert told[0].filename == run.__code__.co_filename
+        engine.step()
         engine.load_checkpoint(tmp_path, tag=stage)
         return first, job.advance(engine).full_state_dict()
 
     for stage in (1, 3):
         assert_same(*ranks(2, run, stage)[0], tolerance=0)
+
+
+class Branching(Stack):
+    """`early` has a gradient only in a step's first micro-batch, and `unused` never."""
+
+    def __init__(self):
+        super().__init__()
+        self.early, self.unused = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x, is_first):
+        return self.early(super().forward(x)) if is_first else super().forward(x)
+
+
+@pytest.mark.parametrize("place", first_are_quick(1, ["none", "cpu", "nvme"]))
+def test_a_save_between_the_micro_batches_of_a_step_loses_none(ranks, transport, tmp_path, place):
+    def loss(model, rank, micro):
+        return model(inputs(rank, micro), micro % 3 == 0).square().mean()
+
+    job = Job(Branching, loss, accumulation=3, steps=2)
+
+    def feed(engine, micros):
+        for micro in micros:
+            engine.backward(loss(engine, engine.group.rank, micro))
+            engine.step()
+        return engine
+
+    def run(stage, other_stage):
+        first = feed(placed(job, place, tmp_path).start(stage), range(4))
+        first.save_checkpoint(tmp_path / "saves")
+        second = resumed(placed(job, place, tmp_path), other_stage, tmp_path / "saves")
+        engines = [feed(engine, range(engine.micro_steps, 6)) for engine in (first, second)]
+        return [(each.full_state_dict(), each.last_metrics["train/loss"]) for each in engines]
+
+    expected = job.reference(2)
+    for stages in [(0, 3), (1, 0), (2, 1), (3, 2)]:
+        (first, first_loss), (second, second_loss) = ranks(2, run, *stages)[0]
+        assert_same(first, expected), assert_same(second, expected)
+        assert second_loss == pytest.approx(first_loss)
 
 
 def test_damage_is_an_error_on_every_rank_and_changes_nothing(ranks, transport, tmp_path):
