@@ -230,6 +230,8 @@ def begin(top: Path, tag: str) -> Save:
 
 
 def _check_abandoned(save: Save) -> None:
+    if any(save.path.glob("rank-*.failed")):
+        return
     with suppress(Damaged):
         marker = files.read_whole(save.path / _MARKER, files.PAGE).decode(errors="replace")
         if (writer := Holder.parse(marker)) and writer.is_another_process_here:

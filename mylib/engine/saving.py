@@ -179,14 +179,8 @@ class Saver:
             step, changes = reader.save.step, restoration.changes
             if by_itself or (changes and wanted.changes):
                 announce_resume(step, path, changes)
-            elif changes:
-                _log.warning(
-                    "Loaded step %d from %s. As in torch, its optimizer's options replace this "
-                    "program's, in which %s.",
-                    *(step, path, "; ".join(changes)),
-                )
             else:
-                _log.info("Loaded step %d from %s.", step, path)
+                _announce_load(step, path, changes)
         return path, restoration.client_state
 
     def save_16bit_model(
@@ -323,6 +317,15 @@ def announce_resume(step: int, path: str, changes: list[str]) -> None:
     """At a level that Python shows by default, as the user may have meant to start afresh."""
     changed = f" Changed since then, and in effect: {'; '.join(changes)}." if changes else ""
     _log.warning("Resumed from step %d, saved in %s.%s", step, path, changed)
+
+
+def _announce_load(step: int, path: str, overridden: list[str]) -> None:
+    loaded = f"Loaded step {step} from {path}."
+    if overridden:
+        ours = "; ".join(overridden)
+        _log.warning("%s As in torch, its options replace this program's, where %s.", loaded, ours)
+    else:
+        _log.info("%s", loaded)
 
 
 def _same_folder(one: Folder, other: Folder) -> bool:
