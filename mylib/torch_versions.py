@@ -132,7 +132,7 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a storage of its own, whose users are counted apart."""
-    return torch.from_dlpack(torch._C._to_dlpack(tensor))
+    return torch.utils.dlpack.from_dlpack(torch._C._to_dlpack(tensor))
 
 
 def edit_count(tensor: torch.Tensor) -> int:

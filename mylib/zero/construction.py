@@ -161,7 +161,8 @@ class Lot:
             ours[: len(raw)].copy_(raw)
             group.start_gather(whole, ours).wait()
             raw = whole
-        return raw[:nbytes].view(parameter.dtype).view(parameter.shape)
+        values: Tensor = raw[:nbytes].view(parameter.dtype).view(parameter.shape)
+        return values
 
     def _reserve(self, folder: str, size: int) -> tuple[SwapFile, int, int]:
         if self._file is None or self._file_used + size > self._file.nbytes:
