@@ -5,12 +5,14 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.utils import dlpack
+from torch.utils.data._utils.worker import _worker_loop
 from torch.utils.hooks import RemovableHandle
 
 # Before 2.8 a collective's tensors stay reserved until the GPU has got that far, however far ahead
@@ -20,6 +22,11 @@ NCCL_VARIABLES = {"TORCH_NCCL_AVOID_RECORD_STREAMS": "1"} if torch.__version__ <
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def process_groups() -> dict[Any, Any]:
+    """Every group of this process, with its store."""
+    return dict(dist.distributed_c10d._world.pg_map)
 
 
 def collectives_started() -> dict[str, int]:
@@ -44,6 +51,23 @@ def start_reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.Pr
 def abort_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
     backend: Any = group._get_backend(device)
     (getattr(backend, "abort", None) or backend._shutdown)()  # Its name before 2.6.
+
+
+def set_up_loader_workers(setup: Callable[[], None]) -> None:
+    """Has every later DataLoader worker call `setup`, once torch has set its signal handlers."""
+
+    def set_handlers() -> None:
+        torch._C._set_worker_signal_handlers()
+        setup()
+
+    loading: Any = torch.utils.data._utils
+    loading.signal_handling._set_worker_signal_handlers = set_handlers
+    loading.worker._worker_loop = partial(_run_loader_worker, setup)
+
+
+def _run_loader_worker(setup: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+    set_up_loader_workers(setup)  # A spawned worker has imported torch afresh.
+    _worker_loop(*args, **kwargs)
 
 
 def in_backward() -> bool:

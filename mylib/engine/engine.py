@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from mylib.engine import inputs, startup, totals
 from mylib.engine.loader import ShardedLoader
 from mylib.engine.meter import Meter, describe_breakdown
 from mylib.engine.saving import Saver
-from mylib.errors import ConfigError, MylibError
+from mylib.errors import CheckpointError, ConfigError, MylibError
 from mylib.events import Request
 from mylib.optim.scaler import LossScaler
 from mylib.torch_versions import is_compiling
@@ -50,8 +50,8 @@ class Engine(nn.Module):
         self.skipped_in_a_row = 0
         self.last_metrics: dict[str, float] = {}
         self._boundary: bool | None = None
-        self._loss: Tensor | None = None
-        self._awaiting_step = False
+        self.summed_loss: Tensor | None = None
+        self.awaiting_step = False
         self._interrupted: str | None = None
         self._destroyed = False
         self._meter = Meter(self.device, breakdown=self.config.wall_clock_breakdown)
@@ -87,25 +87,26 @@ class Engine(nn.Module):
             last = self.is_gradient_accumulation_boundary()
             self.state.backward(scaled, last=last, retain_graph=retain_graph)
         weighted = loss.detach().float().reshape(()) * share
-        self._loss = weighted if self._loss is None else self._loss + weighted
-        self._awaiting_step = True
+        self.summed_loss = weighted if self.summed_loss is None else self.summed_loss + weighted
+        self.awaiting_step = True
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call after every micro-batch. It updates the weights after the last of each step."""
         self._check_trainable()
-        if not self._awaiting_step and self.state.has_loose_gradients():
+        self.saver.before_step()
+        if not self.awaiting_step and self.state.has_loose_gradients():
             raise MylibError("Call engine.backward(loss) in place of loss.backward().")
         boundary = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
-        self._awaiting_step = False
+        self.awaiting_step = False
         if not boundary:
             return
         with self._meter.phase("update"), self._advising(), self._all_or_nothing("step"):
             requests = events.take_requests() | self.saver.due()
             assert self.optimizer is not None
             rate = float(self.optimizer.param_groups[0]["lr"])
-            summed = totals.add_up(self.state, "engine.step()", self._loss, requests, rate)
+            summed = totals.add_up(self.state, "engine.step()", self.summed_loss, requests, rate)
             totals.check_rates(summed.rates)
             metrics = self._update(summed)
         self._conclude(metrics, lr_kwargs or {})
@@ -134,24 +135,24 @@ class Engine(nn.Module):
         """
         if self._interrupted == "backward":
             self.group.exchange("engine.zero_grad() after an error")
-            self._interrupted, self._awaiting_step = None, True
-        if self._awaiting_step:
+            self._interrupted, self.awaiting_step = None, True
+        if self.awaiting_step:
             self.discard_gradients()
         self.state.drop_loose_gradients()
 
     def discard_gradients(self) -> None:
         self.state.discard_gradients()
-        self._loss, self._awaiting_step = None, False
+        self.summed_loss, self.awaiting_step = None, False
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """Every rank calls it. Rank 0 gets master weights and buffers on the CPU, the rest None."""
-        self._check_current()
+        self._check_loaded()
         return self.state.access.full_state_dict()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Every rank enters it, and inside holds the whole model, to use as it likes."""
-        self._check_current()
+        self._check_loaded()
         with self.state.gathered():
             yield
 
@@ -175,12 +176,12 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool | Literal["disk"] = True,
+        wait: bool | str = True,
     ) -> Path:
         """Every rank calls it. It loads on any number of ranks, stage and placement.
 
-        It returns once the save is complete, and no kill can lose it. With `wait="disk"` no power
-        cut can either. With `wait=False` it returns once the state is copied.
+        It returns once the save is on the disk. With `wait=False` it returns once the state is
+        copied, and the next `step`, save, load or `destroy` raises if the writing fails.
         """
         self._check_whole()
         return self.saver.save(
@@ -217,16 +218,19 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> Path:
         """Every rank calls it. Writes the weights alone, in the model's compute dtype."""
-        self._check_current()
+        self._check_loaded()
         return self.saver.save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
 
     def destroy(self) -> None:
         """End the run and free the training state. The weights can still be used and read."""
         if not self._destroyed:
             self._destroyed = True
-            self.saver.close()
-            tracking.flush(self.module)
-            self.state.drop_training_state()
+            try:
+                self.saver.close()
+            finally:
+                # While a save's error is being raised, this ends the MLflow run as failed.
+                tracking.flush(self.module)
+                self.state.drop_training_state()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -249,7 +253,7 @@ class Engine(nn.Module):
             self.state.update(summed.used, totals.clip_factor(norm, self.max_grad_norm) / scale)
         self.state.buffers.sync(summed.buffer_flags)
         self.state.gradients.clear()
-        self._loss = None
+        self.summed_loss = None
         return {
             "train/loss": summed.loss,
             "train/lr": summed.rates[0],
@@ -339,8 +343,16 @@ class Engine(nn.Module):
         if self.state.retired:
             raise MylibError("A later initialize took this engine's model. Use the new engine.")
 
-    def _check_whole(self) -> None:
+    def _check_loaded(self) -> None:
         self._check_current()
+        if self.saver.is_half_loaded:
+            raise CheckpointError(
+                "An error interrupted engine.load_checkpoint(), so the engine holds parts of two "
+                "states. Load a checkpoint again before going on."
+            )
+
+    def _check_whole(self) -> None:
+        self._check_loaded()
         if self._destroyed:
             raise MylibError("This engine was destroyed. Call initialize again to train on.")
         if self._interrupted == "step":
