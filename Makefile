@@ -7,7 +7,7 @@ UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 # uv compiles no bytecode, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test lint bench gpu-packages check-gpu setup
 
 demo: setup
 	$(BIN)/mylib demo $(ARGS)
@@ -28,6 +28,22 @@ lint: setup
 bench: GROUPS := --group bench
 bench: setup
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+# What check-gpu needs and a GPU machine with transformers lacks, for each Python that it may have.
+gpu-packages: MACHINE ?= x86_64
+gpu-packages: | $(UV)
+	rm -rf build/gpu-packages
+	set -e; for python in 3.10 3.11 3.12 3.13; do \
+	    install="$(UV) pip install --quiet --link-mode copy --only-binary :all: --python $(PYTHON) \
+	        --python-version $$python --python-platform $(MACHINE)-manylinux_2_28 \
+	        --target build/gpu-packages/$$python"; \
+	    $$install cloudpickle hjson platformdirs psutil pydantic xxhash; \
+	    $$install --no-deps pytest-timeout; \
+	done
+
+# No setup: this uses the machine's own Python and torch, and no network.
+check-gpu:
+	$(PYTHON) -m tests.check_gpu $(ARGS)
 
 # --inexact leaves in place the torch that bootstrap installed.
 setup: | $(UV)

@@ -109,11 +109,11 @@ def _train(case: _Case, swap_folder: str, save_folder: str) -> Engine:
 
 
 class _Lookup(nn.Module):
-    """Adds rows from all over a table of more than three buckets, as an embedding would."""
+    """Adds rows from all over a table of more than two buckets, as an embedding would."""
 
     def __init__(self) -> None:
         super().__init__()
-        rows = 13 * largest_bucket(local_device()) // 4 // _WIDTH
+        rows = 17 * largest_bucket(local_device()) // 8 // _WIDTH
         self.table = nn.Parameter(torch.zeros(rows, _WIDTH))
 
     def forward(self, x: Tensor) -> Tensor:

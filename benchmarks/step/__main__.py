@@ -1,7 +1,7 @@
 """Times a training step in mylib, DeepSpeed, FSDP2 and DDP, and forward and backward alone.
 
 As many contenders as fit in memory stay alive together and take turns, a step each, so that all
-meet the same noise. The floor takes part in every such heat.
+meet the same noise. The floor takes part in every such heat. On GPUs each has a heat to itself.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -20,7 +21,7 @@ from benchmarks.step.arguments import STAGES
 from benchmarks.step.contenders import FLOOR, Contender, line_up
 from benchmarks.step.results import Result
 from benchmarks.step.team import ContenderFailed, Team
-from benchmarks.step.workloads import EVERY, HEADLINE, OTHERS, Workload
+from benchmarks.step.workloads import EVERY, GPU_HEADLINE, HEADLINE, OTHERS, Workload
 
 _WARM_UP_STEPS = 2  # The peers allocate their optimizer's state in the first update.
 _MOST_BYTES_PER_TRAINED_PARAMETER = 24
@@ -51,7 +52,8 @@ def _heats(
     needed = ranks * (floor.peak_bytes + state_bytes)
     heat: list[Team] = []
     for contender in contenders:
-        crowded = psutil.virtual_memory().available < needed + _SPARE_BYTES
+        room = 0 if torch.cuda.is_available() else psutil.virtual_memory().available
+        crowded = room < needed + _SPARE_BYTES
         if heat and (crowded or contender.stage != heat[0].contender.stage):
             yield heat
             heat = []
@@ -68,7 +70,8 @@ def _warm(contender: Contender, workload: Workload, ranks: int) -> Team | None:
             team.step(sample_memory=True)
     except ContenderFailed as error:
         team.close()
-        if contender.family in ("mylib", "floor"):
+        too_large = "out of memory" in str(error)
+        if contender.family == "floor" or (contender.family == "mylib" and not too_large):
             raise
         print(f"{contender.name} failed, and is left out:\n{error}", file=sys.stderr)
         return None
@@ -89,7 +92,7 @@ def _finish(team: Team, floor: Team, turns: int) -> Result:
         offload=contender.offload,
         seconds=seconds,
         floor_seconds=floor_seconds,
-        bytes_per_parameter=(last.device_bytes or team.peak_bytes) / last.parameters,
+        bytes_per_parameter=team.peak_bytes / last.parameters,
         first_loss=team.steps[0].loss,
         loss=last.loss,
     )
@@ -102,7 +105,7 @@ def main() -> int:
         nargs="*",
         type=arguments.workload,
         metavar="MODEL,TOKENS,PRECISION,ACCUMULATION",
-        help=f"as in {HEADLINE}; by default that and six others",
+        help=f"as in {HEADLINE}; by default that and six others, or on GPUs {GPU_HEADLINE}",
     )
     parser.add_argument("--all", action="store_true", help="all 24 workloads")
     parser.add_argument("--stages", type=int, nargs="+", choices=STAGES, default=STAGES)
@@ -123,17 +126,21 @@ def main() -> int:
     contenders = [each for each in everyone if args.only.search(each.name)]
     if not contenders:
         parser.error(f"--only matches none of: {'; '.join(each.name for each in everyone)}")
-    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    on_gpu = torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if on_gpu else "CPU"
     args.output.mkdir(parents=True, exist_ok=True)
     strays = []
-    for workload in args.workloads or (EVERY if args.all else [HEADLINE, *OTHERS]):
+    usual = [GPU_HEADLINE] if on_gpu else [HEADLINE, *OTHERS]
+    for workload in args.workloads or (EVERY if args.all else usual):
         found = measure(workload, contenders, args.ranks, args.turns)
         title = f"{workload}: {args.ranks} ranks, {hardware}, torch {torch.__version__}"
         title += ", products through fp32" * workload.widens_products
-        lines = [title, "", results.table(found), "", *results.verdicts(str(workload), found), ""]
+        verdicts = results.gpu_verdicts(found) if on_gpu else results.verdicts(str(workload), found)
+        lines = [title, "", results.table(found), "", *verdicts, ""]
         print("\n".join(lines), flush=True)
         (args.output / f"{workload}.json").write_text(json.dumps([asdict(r) for r in found]))
-        results.plot(found, title, args.output / f"{workload}.png")
+        if find_spec("matplotlib"):
+            results.plot(found, title, args.output / f"{workload}.png")
         strays += [f"{name} on {workload}" for name in results.stray_losses(found)]
     if strays:
         print(f"These didn't reach the others' loss: {'; '.join(strays)}.", file=sys.stderr)

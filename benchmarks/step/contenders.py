@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from benchmarks.step.workloads import Workload
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIPPING = 1.0
+_BLOCKS = ("GPT2Block", "LlamaDecoderLayer")
 
 MicroStep = Callable[[Tensor, bool], Tensor]  # Tokens, and whether an update follows: the loss.
 
@@ -46,7 +48,8 @@ def _loss(model: Callable[..., Any], tokens: Tensor) -> Tensor:
 
 
 def _join() -> None:
-    dist.init_process_group("nccl" if device().type == "cuda" else "gloo")
+    # FSDP2's offloaded gradients are clipped on the CPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo")
 
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -101,14 +104,16 @@ def _fsdp(model: nn.Module, workload: Workload, *, reshard: bool, offload: bool)
     from torch.distributed.device_mesh import init_device_mesh
 
     _join()
+    # The bytes that mylib sends: fp32 between GPUs, and the gradients' own dtype between CPUs.
+    reduce_dtype = torch.float32 if device().type == "cuda" else None
     shard = partial(
         fsdp.fully_shard,
         mesh=init_device_mesh(device().type, (dist.get_world_size(),)),
         reshard_after_forward=reshard,
-        mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=workload.dtype),
+        mp_policy=fsdp.MixedPrecisionPolicy(workload.dtype, reduce_dtype),
         offload_policy=fsdp.CPUOffloadPolicy() if offload else fsdp.OffloadPolicy(),
     )
-    for block in [each for each in model.modules() if type(each).__name__ == "GPT2Block"]:
+    for block in [each for each in model.modules() if type(each).__name__ in _BLOCKS]:
         shard(block)
     shard(model, reshard_after_forward=False)
     return _torch_loop(model, workload, lambda _last: nullcontext(), autocast=False)
@@ -166,10 +171,11 @@ def _at_stage(stage: int, offload: bool) -> list[Contender]:
     if stage == 0:
         return [*entries, entry("DDP", prepare=_ddp)]
     tuned = partial(theirs, zero=small, torch_adamw=not offload)
-    entries += [
-        entry("DeepSpeed", prepare=theirs),
-        entry("DeepSpeed", prepare=tuned, variant="tuned"),
-    ]
+    if find_spec("deepspeed"):
+        entries += [
+            entry("DeepSpeed", prepare=theirs),
+            entry("DeepSpeed", prepare=tuned, variant="tuned"),
+        ]
     if stage > 1:
         prepare = partial(_fsdp, reshard=stage == 3, offload=offload)
         entries += [entry("FSDP2", prepare=prepare, variant="resharded" if stage == 3 else "kept")]

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ.update(
@@ -21,11 +22,13 @@ warnings.simplefilter("ignore", FutureWarning)  # The peers', on every step.
 
 import torch  # noqa: E402
 
-_NAMES = ["transformers.models.gpt2.modeling_gpt2", "torch.distributed.fsdp", "mylib.compat.entry"]
+_NAMES = ["torch.distributed.fsdp", "mylib.compat.entry"]
+_NAMES += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
 if not torch.cuda.is_available():
     # On a GPU, importing these starts CUDA, so there each rank does it for itself.
     os.environ["DS_ACCELERATOR"] = "cpu"
     _NAMES += ["peft", "deepspeed"]
 for name in _NAMES:
-    importlib.import_module(name)
+    if find_spec(name.partition(".")[0]):
+        importlib.import_module(name)
 gc.freeze()  # Or a rank's first collection would copy every page of these.

@@ -52,12 +52,7 @@ def verdicts(workload: str, results: Sequence[Result]) -> Iterator[str]:
     """Speeds are compared through the floor, as contenders may have run in separate heats."""
     headline = workload == str(HEADLINE)
     for ours in (each for each in results if each.family == "mylib"):
-        peers = [
-            each
-            for each in results
-            if each.family != "mylib" and (each.stage, each.offload) == (ours.stage, ours.offload)
-        ]
-        if not peers:
+        if not (peers := _peers_of(ours, results)):
             continue
         fastest = min(peers, key=lambda each: each.ratio)
         leanest = min(peers, key=lambda each: each.bytes_per_parameter)
@@ -71,6 +66,20 @@ def verdicts(workload: str, results: Sequence[Result]) -> Iterator[str]:
         yield _at_least(ours, f"speed of {fastest.name}", fastest.ratio / ours.ratio, wanted)
         share = ours.bytes_per_parameter / leanest.bytes_per_parameter
         yield _at_most(ours, f"memory of {leanest.name}", share, 0.8 if sharded else 1.0)
+
+
+def gpu_verdicts(results: Sequence[Result]) -> Iterator[str]:
+    for ours in (each for each in results if each.family == "mylib"):
+        if not ours.offload:
+            yield _at_most(ours, "time of the floor", ours.ratio, 1.05)
+        for peer in _peers_of(ours, results):
+            wanted = 2.0 if ours.offload and peer.family == "FSDP2" else 1.0
+            yield _at_least(ours, f"speed of {peer.name}", peer.ratio / ours.ratio, wanted)
+
+
+def _peers_of(ours: Result, results: Sequence[Result]) -> list[Result]:
+    alike = (each for each in results if (each.stage, each.offload) == (ours.stage, ours.offload))
+    return [each for each in alike if each.family != "mylib"]
 
 
 def _at_least(ours: Result, what: str, found: float, target: float) -> str:

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -55,16 +56,34 @@ def _serve(
         micro_step = contender.prepare(model, workload)
         rank, count = int(variables["RANK"]), workload.accumulation
         batches = [workload.batch(rank, micro).to(device()) for micro in range(count)]
-        while True:
-            began = time.perf_counter()
+
+        def step() -> torch.Tensor:
             losses = [micro_step(batches[i], i == count - 1).detach() for i in range(count)]
-            loss = torch.stack(losses).mean().item()  # On a GPU, this waits for the update too.
-            seconds = time.perf_counter() - began
+            return torch.stack(losses).mean()
+
+        while True:
+            loss, seconds = (_timed_on_gpu if on_gpu else _timed)(step)
             device_bytes = on_gpu and torch.cuda.max_memory_allocated()
             pipe.send(Step(seconds, loss, parameters, trained, device_bytes))
             pipe.recv()
     except Exception:
         pipe.send(traceback.format_exc())
+
+
+def _timed(step: Callable[[], torch.Tensor]) -> tuple[float, float]:
+    began = time.perf_counter()
+    return step().item(), time.perf_counter() - began
+
+
+def _timed_on_gpu(step: Callable[[], torch.Tensor]) -> tuple[float, float]:
+    """The second of two steps, as the first may leave work that overlaps it, as in training."""
+    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()
+    began.record()
+    loss = step()
+    ended.record()
+    ended.synchronize()
+    return loss.item(), began.elapsed_time(ended) / 1000
 
 
 def _read_bytes(pid: int | None, file: str, *names: str) -> list[int]:
@@ -105,6 +124,7 @@ class Team:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             "WORLD_SIZE": ranks,
             "LOCAL_WORLD_SIZE": ranks,
             "OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // ranks),
@@ -120,11 +140,15 @@ class Team:
             theirs.close()
         for pipe in self._pipes:
             pipe.recv()
-        self._gauges = [_Gauge(process.pid) for process in self._processes]
+        # A GPU counts its own memory.
+        watched = [] if torch.cuda.is_available() else self._processes
+        self._gauges = [_Gauge(process.pid) for process in watched]
 
     @property
     def peak_bytes(self) -> float:
         """The mean of the peaks. The peak of the mean would favour ranks that drift apart."""
+        if not self._gauges:
+            return self.steps[-1].device_bytes
         return fmean(gauge.peak_bytes for gauge in self._gauges)
 
     def step(self, *, sample_memory: bool = False) -> None:

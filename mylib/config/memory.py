@@ -233,6 +233,12 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
 
     in_flight = _reduction_bytes(shape, strategy, ranks, bucket)
     yield Part("reduction buffers", "device", in_flight, extra=True)
+    if gpu and _gradients_place(strategy) != "device":
+        trained_block = _share(shape.block * shape.trainable, shape.parameters)
+        largest = min(shape.largest, GPU_BUCKET)
+        leaving = max(trained_block * (stage == 3), largest + (_BUCKETS_IN_FLIGHT - 1) * bucket)
+        sums = _FP32 if strategy.accumulation > 1 else width
+        yield Part("download buffers", "device", _share(leaving, ranks) * sums, extra=True)
     if strategy.optimizer_place == "disk":
         tile = min(_TILE, _share(max(bucket, shape.largest), ranks, stage >= 1))
         arrays = _FP32 * (strategy.moments + 1) + width

@@ -1,6 +1,7 @@
 """What each rank of the demo does. It uses mylib as any training function would."""
 
 import itertools
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,8 @@ def _has_fast_bf16() -> bool:
 
 
 def _load(name: str) -> tuple[Any, Any]:
+    # On a GPU, transformers would download kernels too, which fails behind a mirror of the hub.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -118,5 +118,7 @@ def test_generate_with_unequal_lengths_and_save_pretrained(ranks, tmp_path):
     (short, weights), (long, _) = ranks(2, run)
     saved = job.build().from_pretrained(tmp_path)
     torch.testing.assert_close(saved.state_dict(), weights, atol=0, rtol=0)
-    assert torch.equal(long, saved.generate(tokens(0, 0)[:1, :2].cpu(), max_new_tokens=4, pad_token_id=0))
+    assert torch.equal(
+        long, saved.generate(tokens(0, 0)[:1, :2].cpu(), max_new_tokens=4, pad_token_id=0)
+    )
     assert torch.equal(short, long[:, :3])

@@ -105,7 +105,9 @@ class Checkpointed(TiedLanguageModel):
 
 def masked():
     model = TiedLanguageModel()
-    model.embedding.weight.register_hook(lambda grad: grad * (torch.arange(37, device=DEVICE) % 2)[:, None])
+    model.embedding.weight.register_hook(
+        lambda grad: grad * (torch.arange(37, device=DEVICE) % 2)[:, None]
+    )
     return model
 
 

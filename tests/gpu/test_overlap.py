@@ -116,6 +116,8 @@ def test_torchs_encoder_keeps_its_shortcut_for_inference(ranks):
     def run():
         job = JOB.but(model=model, loss=lambda m, rank, i: m(inputs(rank, i)[None]).sum())
         first, second = job.advance(job.start(2)).module.layers
-        return [torch.overrides.has_torch_function([*each.parameters()]) for each in (first, second)]
+        return [
+            torch.overrides.has_torch_function([*each.parameters()]) for each in (first, second)
+        ]
 
     assert ranks(2, run)[0] == [False, True]

@@ -32,6 +32,7 @@ def variables():
         "SIMULATED_GPU_BYTES": os.environ.get("SIMULATED_GPU_BYTES") or str(80 << 30),
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PATH": f"{HERE / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "USE_HUB_KERNELS": "NO",  # transformers would download code for a real GPU.
         "CUDA_HOME": str(HERE),
         "MYLIB_GPU_COMPILER": "nvcc",
         # What this nvcc writes must never be offered to a real GPU.

@@ -60,6 +60,7 @@ struct Block {
   DataPtr memory;
   int64_t id, bytes, charged;
   int device;
+  StreamId stream = current_stream;
 };
 
 std::mutex& guard = *new std::mutex;  // Never destroyed, as tensors outlive static objects.
@@ -147,7 +148,7 @@ void note_use(const Tensor& tensor, bool writes) {
   }
   const int64_t end = (tensor.storage_offset() + extent) * tensor.element_size();
   TORCH_CHECK(end <= int64_t(tensor.storage().nbytes()),
-              "CUDA error: an illegal memory access was encountered (the tensor's memory is freed)");
+              "CUDA error: an illegal memory access was encountered (in freed memory)");
   note_use(tensor.const_data_ptr(), extent * tensor.element_size(), writes);
 }
 
@@ -157,13 +158,15 @@ struct DeviceField : TensorImpl {
   static auto pointer() { return &DeviceField::device_opt_; }
 };
 
+void relabel(const Storage& storage, Device device) {
+  storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+}
+
 void relabel(const Tensor& tensor, Device device) {
   TensorImpl* impl = tensor.unsafeGetTensorImpl();
   impl->_change_backend_component_keys(device);
   impl->*DeviceField::pointer() = device;
-  if (!impl->has_storage()) return;
-  StorageImpl* storage = impl->unsafe_storage().unsafeGetStorageImpl();
-  storage->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  if (impl->has_storage()) relabel(impl->unsafe_storage(), device);
 }
 
 // Says whether the tensor's memory is new.
@@ -248,7 +251,7 @@ void run_operator(const OperatorHandle& op, torch::jit::Stack* stack) {
       *value = Device(kCPU);
     }
     if (value->isStorage()) {  // For `set_`, whose result is relabelled with it.
-      value->toStorage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(kCPU);
+      relabel(value->toStorage(), kCPU);
     }
     for_each_tensor(*value++, [&](const Tensor& tensor) {
       const bool is_index = kIndexing.count(name) && argument.name() == "indices";
@@ -402,6 +405,12 @@ bool is_pinned(const void* address) { return is_pinned_memory(address); }
 int64_t block_at(const void* address) {
   const Block* block = find_block(address);
   return block ? block->id : 0;
+}
+
+// The stream whose later work may be given this memory as soon as it is freed.
+int64_t stream_at(const void* address) {
+  const Block* block = find_block(address);
+  return block ? block->stream : 0;
 }
 
 // Whether reading or writing here would race with the default stream's work after a tick.

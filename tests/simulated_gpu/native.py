@@ -22,6 +22,7 @@ for _name, _result, *_arguments in [
     ("get_stream", c_int64),
     ("set_stream", None, c_int64),
     ("block_at", c_int64, c_void_p),
+    ("stream_at", c_int64, c_void_p),
     ("is_pinned", c_bool, c_void_p),
     ("is_in_use", c_bool, c_void_p, c_int64, c_bool, c_int64),
     ("resize", c_char_p, c_void_p, c_int64),

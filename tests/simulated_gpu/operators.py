@@ -38,6 +38,9 @@ def _lstm_cell(inputs, hiddens, cell, input_bias=None, hidden_bias=None):
 
 
 def _gru_cell(inputs, hiddens, state, input_bias=None, hidden_bias=None):
-    ours, theirs = _biased(inputs, input_bias).chunk(3, 1), _biased(hiddens, hidden_bias).chunk(3, 1)
+    ours, theirs = (
+        _biased(inputs, input_bias).chunk(3, 1),
+        _biased(hiddens, hidden_bias).chunk(3, 1),
+    )
     reset, update = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
     return torch.lerp((ours[2] + reset * theirs[2]).tanh(), state, update), inputs

@@ -161,7 +161,8 @@ def _random():
 def _new_storage(kind, *args, device=None, **options):
     if device is not None and torch.device(device).type == "cuda":
         return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
-    return torch._C.StorageBase.__new__(kind, *args, **options | ({"device": device} if device else {}))
+    options |= {"device": device} if device else {}
+    return torch._C.StorageBase.__new__(kind, *args, **options)
 
 
 def _resize(storage, size, resize=torch.UntypedStorage.resize_):

@@ -15,7 +15,9 @@ def await_torch():
     if site not in sys.path:
         sys.path.insert(0, site)
     get_path = sysconfig.get_path
-    sysconfig.get_path = lambda name, *a, **k: site if name == "platlib" else get_path(name, *a, **k)
+    sysconfig.get_path = lambda name, *a, **k: (
+        site if name == "platlib" else get_path(name, *a, **k)
+    )
 
 
 class _TorchFinder:

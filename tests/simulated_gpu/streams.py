@@ -42,6 +42,7 @@ class Region:
         self.address, self.size = address, size
         self.on_host = native.device.is_pinned(address)
         self.block = native.device.block_at(address)
+        self.stream = native.device.stream_at(address)
 
     @property
     def is_freed(self):
@@ -106,8 +107,9 @@ class Transfer:
 
     def _deliver(self, side):
         def is_there(region):
-            # torch's allocator for pinned memory holds a freed block until its copies end.
-            if region.is_freed and not region.on_host and region.block not in _recorded:
+            # torch holds on to pinned and recorded blocks, and reuses others on their own stream.
+            is_safe = region.on_host or region.block in _recorded or region.stream == self._stream
+            if region.is_freed and not is_safe:
                 raise RaceError(f"The memory of {self._name} was freed before it was waited for.")
             return not region.is_freed
 

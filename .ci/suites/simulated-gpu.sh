@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The CUDA path on the simulated GPU: the engine's tests, and those that only a GPU has.
+set -euo pipefail
+
+export MYLIB_TEST_DEVICE=simulated
+.venv/bin/pytest -q tests/gpu tests/engine/test_{parity,precision,placement,construction}.py \
+    tests/engine/test_{large_parameters,lifecycle,random_graphs}.py tests/storage/test_resume.py
