@@ -21,5 +21,8 @@ layer() {
 
 site() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
+# The versions that the GPU profiles pin, oldest first.
+pinned_torches() { grep -ohP '^torch: \K[\d.]+(?=\+(?!cpu))' profiles/*.yaml | sort -uV; }
+
 # The project's own, so that a new release can't fail a suite.
 resolution_date() { sed -n 's/^exclude-newer = "\(.*\)"/\1/p' pyproject.toml; }

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Bootstraps torch 2.2 into a conda environment with Python 3.10, and runs the parity tests on it.
+# Bootstraps torch 2.2 into a conda environment with Python 3.10, and runs the engine's tests on it.
 # The environment stays, so other tests can be run there: build/oldest-torch/bin/pytest PATH
 set -euo pipefail
+source .ci/helpers.sh
 
 conda=$PWD/build/oldest-torch
 rm -rf "$conda"
@@ -9,7 +10,10 @@ micromamba create --quiet --yes --prefix "$conda" --channel conda-forge python=3
 
 MYLIB_TEST_CONDA=$conda .venv/bin/pytest -q -m slow tests/environment/test_conda.py
 
-# That test installed the wheel. The tests import the checkout, whose folders need their mapping.
+# That test installed the wheel. The tests import the checkout, whose folders need their mapping,
+# and run on the very version that the oldest profile pins.
 .venv/bin/uv pip install --quiet --python "$conda/bin/python" --editable . \
-    pytest pytest-timeout hypothesis safetensors
+    pytest pytest-timeout hypothesis safetensors "torch==$(pinned_torches | head -n 1)"
 "$conda/bin/pytest" -q -p no:cacheprovider tests/engine/test_{parity,start_up}.py
+"$conda/bin/pytest" -q -p no:cacheprovider -k 'not shared' tests/test_torch_versions.py \
+    tests/engine/test_order.py

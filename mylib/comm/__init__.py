@@ -1,4 +1,4 @@
-"""Collectives over two transports, and the checks that keep the ranks in step."""
+"""Collectives over shared memory, gloo and NCCL, and the checks that keep the ranks in step."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
