@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from mylib.console import attend
+from mylib.environment.allocation import read_task
 from mylib.errors import MylibError
 from mylib.runner import Run, count_ranks
 from mylib.runner.backends import LOOPBACK, Local, Nodes
@@ -82,6 +83,10 @@ def _choose_nodes(args: argparse.Namespace) -> Nodes:
     count = args.num_nodes or 1
     if args.master_port is not None and not 0 < args.master_port < 1 << 16:
         raise MylibError(f"--master_port is {args.master_port}: choose one from 1 to 65535.")
+    task = read_task() if args.num_nodes is None else None
+    if task is not None and task.has_own_machine:
+        address = args.master_addr or task.address()
+        return Nodes(task.size, task.rank, address, args.master_port or task.port)
     if count > 1 and (args.node_rank is None or not args.master_addr):
         raise MylibError(f"--num_nodes {count} needs --node_rank and --master_addr. {_BY_HAND}")
     if not 0 <= (args.node_rank or 0) < count:

@@ -7,20 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mylib.comm.allocation import adopt_allocation
 from mylib.comm.world import TIMEOUT, join
 
-_OPEN_MPI = {
-    "RANK": "OMPI_COMM_WORLD_RANK",
-    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
-}
+_DEFAULT_PORT = 29500
 
 
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
-    distributed_port: int = 29500,
+    distributed_port: int = _DEFAULT_PORT,
     verbose: bool = True,
     timeout: timedelta = TIMEOUT,
     init_method: str | None = None,
@@ -29,16 +25,18 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Makes torch.distributed's default group unless there is one. Needs no launcher."""
+    """Makes torch.distributed's default group unless there is one. Needs no launcher.
+
+    The tasks of mpirun or srun join whatever `auto_mpi_discovery` says, or each would train alone.
+    """
     if dist.is_initialized():
         return
     if rank >= 0 and world_size > 0:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
-    elif auto_mpi_discovery and "RANK" not in os.environ:
-        # Otherwise each of mpirun's processes would train alone, and none would say so.
-        os.environ.update({k: os.environ[v] for k, v in _OPEN_MPI.items() if v in os.environ})
-    if get_world_size() > 1:
+    if distributed_port != _DEFAULT_PORT:  # The user's choice outranks the job's own port.
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    if init_method in (None, "env://") and get_world_size() > 1:
+        os.environ.setdefault("MASTER_PORT", str(_DEFAULT_PORT))
     if dist_backend == "nccl" and not torch.cuda.is_available():
         dist_backend = "gloo"
     if init_method in (None, "env://"):
@@ -48,17 +46,20 @@ def init_distributed(
 
 
 def get_rank(group: dist.ProcessGroup | None = None) -> int:
-    return dist.get_rank(group) if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+    return dist.get_rank(group) if dist.is_initialized() else _variable("RANK", 0)
 
 
 def get_world_size(group: dist.ProcessGroup | None = None) -> int:
-    if dist.is_initialized():
-        return dist.get_world_size(group)
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return dist.get_world_size(group) if dist.is_initialized() else _variable("WORLD_SIZE", 1)
 
 
 def get_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
+    return _variable("LOCAL_RANK", 0)
+
+
+def _variable(name: str, default: int) -> int:
+    adopt_allocation()
+    return int(os.environ.get(name, default))
 
 
 def get_world_group() -> dist.ProcessGroup | None:

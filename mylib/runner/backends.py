@@ -1,5 +1,6 @@
 """Where a run's supervisors start. This module has the contract, and the one for this machine."""
 
+import logging
 import os
 import socket
 import subprocess
@@ -11,8 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from mylib.environment.allocation import read_task
 from mylib.processes import python_command, usable_cores
 from mylib.runner import wire
+
+_log = logging.getLogger("mylib")
 
 LOOPBACK = "127.0.0.1"
 
@@ -59,10 +63,18 @@ class Local:
     nproc: int
     nodes: Nodes = field(default_factory=Nodes)
     captures_output: bool = True
-    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     folder: Path = field(default_factory=Path.cwd)
     host = LOOPBACK
     shares_files = True
+
+    def __post_init__(self) -> None:
+        if self.nodes.count == 1 and (task := read_task(self.variables)):
+            _log.warning(
+                "%s started this launcher %d times, and each starts a job of its own. For one job, "
+                "give %s the training script itself.",
+                *(task.starter, task.size, task.starter),
+            )
 
     @property
     def ranks(self) -> range:
