@@ -12,6 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from mylib.comm.allocation import adopt_allocation
 from mylib.errors import MylibError
 
 TIMEOUT = timedelta(minutes=30)
@@ -19,6 +20,7 @@ TIMEOUT = timedelta(minutes=30)
 
 def local_device() -> torch.device:
     """The GPU that LOCAL_RANK names, or the CPU where there is none. ROCm is "cuda" too."""
+    adopt_allocation()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -32,6 +34,7 @@ def local_device() -> torch.device:
 
 def join(backend: str | None = None, timeout: timedelta = TIMEOUT) -> None:
     """Make the default group from torchrun's variables, or for one rank if there are none."""
+    adopt_allocation()
     if dist.is_initialized():
         return
     device = local_device()
