@@ -94,7 +94,9 @@ def _slurm_task(environ: Mapping[str, str]) -> Task | None:
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
     job = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
     local_rank = _number(environ, "SLURM_LOCALID", rank)
-    return Task("srun", rank, size, local_rank, local_size, job, machines == size, first_host or None)
+    return Task(
+        "srun", rank, size, local_rank, local_size, job, machines == size, first_host or None
+    )
 
 
 def _is_batch_script(environ: Mapping[str, str]) -> bool:

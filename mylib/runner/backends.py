@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +33,10 @@ class Backend(Protocol):
     @property
     def shares_files(self) -> bool:
         """Whether they see this process's files and environment."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What they start with. Credentials go here, and not by the unencrypted links."""
 
     @property
     def captures_output(self) -> bool: ...
@@ -63,7 +67,7 @@ class Local:
     nproc: int
     nodes: Nodes = field(default_factory=Nodes)
     captures_output: bool = True
-    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+    variables: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     folder: Path = field(default_factory=Path.cwd)
     host = LOOPBACK
     shares_files = True

@@ -59,11 +59,9 @@ def start_on(
         raise MylibError(f"stall_timeout is {stall_timeout}: give seconds above 0, or None.")
     expected_torch = environment.expected_torch()
     surroundings = Surroundings.here()
-    variables = surroundings.variables()
-    if not backend.shares_files:
-        variables |= {k: v for k, v in os.environ.items() if k.startswith("MYLIB_")}
+    backend.variables.update(surroundings.variables())
     assignment = wire.Assignment(
-        variables=variables,
+        variables={},
         path=path,
         sources=_sources_without_files(),
         torch=expected_torch,

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import IO, Any, Literal
 
@@ -25,7 +25,7 @@ class Contact:
 
     host: str
     port: int
-    key: bytes
+    key: bytes = field(repr=False)
 
     def encode(self) -> str:
         return f"{self.host} {self.port} {self.key.hex()}"
