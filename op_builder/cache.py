@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ import platformdirs
 from mylib.errors import BuildError
 from mylib.op_builder.diagnosis import CompileFailure, explain
 from mylib.op_builder.sources import fingerprint
+from mylib.private_folders import is_own, make_private
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -109,7 +109,9 @@ def _roots() -> list[Path]:
     named = os.environ.get("MYLIB_CACHE")
     cache = Path(named).expanduser() if named else platformdirs.user_cache_path("mylib") / "kernels"
     spare = _spare_parent() / fingerprint(str(cache.absolute()))
-    return [cache.absolute(), spare] if _is_private_or_absent(spare.parent) else [cache.absolute()]
+    # Code is loaded from the spare, so no other user may be able to write to it.
+    is_safe = is_own(spare.parent) or not os.path.lexists(spare.parent)
+    return [cache.absolute(), spare] if is_safe else [cache.absolute()]
 
 
 def _spare_parent() -> Path:
@@ -120,21 +122,9 @@ def _spare_parent() -> Path:
     return Path(temporary, f"mylib-kernels-{os.getuid()}")
 
 
-def _is_private_or_absent(folder: Path) -> bool:
-    """Code is loaded from the spare, so no other user may be able to write to it."""
-    try:
-        status = folder.lstat()
-    except OSError:
-        return True
-    is_own = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
-    return is_own and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _create(root: Path) -> None:
     if root.parent == _spare_parent():
-        root.parent.mkdir(mode=0o700, exist_ok=True)
-        if not _is_private_or_absent(root.parent):
-            raise PermissionError("it belongs to another user")
+        make_private(root.parent)
     root.mkdir(parents=True, exist_ok=True)
 
 

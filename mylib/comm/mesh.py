@@ -3,17 +3,21 @@
 A system call orders memory on every architecture, and a closed socket reports a dead rank at once.
 """
 
+import json
 import os
-import secrets
 import select
+import shutil
 import socket
-import struct
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from mylib.errors import PeerError
 
 MAX_MESSAGE = 1 << 15
-_CREDENTIALS = struct.Struct("3i")
+# Ranks exchange addresses in frames of one length, though their temporary folders may differ.
+_ADDRESS_LENGTH = 4096
 _SETUP_SECONDS = 60
 
 
@@ -23,33 +27,59 @@ def _socket() -> socket.socket:
     return made
 
 
+@contextmanager
+def _socket_in(folder: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so it goes through a descriptor of its folder."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)
+
+
+def _network() -> int:
+    return Path("/proc/self/ns/net").stat().st_ino
+
+
 class Listener:
-    """Has an abstract address, which only this network namespace sees, while the ranks connect."""
+    """Lies in a folder that only this user can enter, for as long as the ranks connect.
+
+    An abstract address would need no folder, but it has no permissions.
+    """
 
     def __init__(self) -> None:
-        self.address = f"\0mylib-{secrets.token_hex(16)}"
         self._socket = _socket()
-        self._socket.bind(self.address)
-        self._socket.listen(socket.SOMAXCONN)
+        self._folder = tempfile.mkdtemp(prefix="mylib-ranks-")
+        try:
+            self.address = json.dumps([self._folder, _network()]).ljust(_ADDRESS_LENGTH)
+            with _socket_in(self._folder) as path:
+                self._socket.bind(path)
+                Path(path).chmod(0o600)
+            self._socket.listen(socket.SOMAXCONN)
+        except OSError:
+            self.close()
+            raise
 
     def accept(self) -> tuple[int, socket.socket]:
-        """The next rank to call. Abstract addresses have no permissions, so check who it is."""
-        while True:
-            link, _ = self._socket.accept()
-            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
-                link.settimeout(_SETUP_SECONDS)
-                return int(link.recv(16)), link
-            link.close()
+        """The next rank to call."""
+        link, _ = self._socket.accept()
+        link.settimeout(_SETUP_SECONDS)
+        return int(link.recv(16)), link
 
     def close(self) -> None:
         self._socket.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def call(address: str, rank: int) -> socket.socket:
+    folder, network = json.loads(address)
+    # Containers may share a temporary folder, and yet be meant as separate machines.
+    if network != _network():
+        raise ConnectionRefusedError("the rank is in another network namespace")
     link = _socket()
     try:
-        link.connect(address)
+        with _socket_in(folder) as path:
+            link.connect(path)
         link.send(str(rank).encode())
     except OSError:
         link.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mylib.tracking.journal import Journal, homes
+from mylib.tracking.journal import Journal, waiting
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,10 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("folders", nargs="*", type=Path, help="default: every run that is waiting")
     parser.add_argument("--tracking-uri", help="default: the address that each run was meant for")
     args = parser.parse_args(argv)
-    headers = [header for home in homes() for header in home.glob("*/job.json")]
-    # Oldest first, so that a resumed run is left with its last job's status.
-    waiting = [header.parent for header in sorted(headers, key=lambda h: h.stat().st_mtime_ns)]
-    if not (folders := args.folders or waiting):
+    if not (folders := args.folders or waiting()):
         print("No run is waiting to be sent.")
     sent = [_send(Journal(folder), args.tracking_uri) for folder in folders]
     return 0 if all(sent) else 1

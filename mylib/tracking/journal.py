@@ -21,6 +21,7 @@ from typing import Any
 import platformdirs
 
 from mylib.errors import MylibError
+from mylib.private_folders import is_own, make_private
 from mylib.tracking.destination import Destination
 from mylib.tracking.redact import redact
 
@@ -36,13 +37,19 @@ def homes() -> list[Path]:
     ]
 
 
+def waiting() -> list[Path]:
+    """This user's journals. Oldest first, so that a resumed run ends with its last job's status."""
+    headers = [header for home in homes() if is_own(home) for header in home.glob("*/job.json")]
+    return [header.parent for header in sorted(headers, key=lambda h: h.stat().st_mtime_ns)]
+
+
 def _writable_home() -> Path:
     for home in homes():
         try:
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(home)
         except OSError:
             continue
-        if os.access(home, os.W_OK) and home.stat().st_uid == os.getuid():
+        if os.access(home, os.W_OK):
             return home
     raise OSError(f"none of {', '.join(map(str, homes()))} can be written to")
 
