@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mylib import events
+from mylib.redaction import redact_text
 from mylib.tracking.destination import Surroundings, is_asked_for, is_switched_off
+from mylib.tracking.exiting import final_exit, watch_exit
 from mylib.tracking.tracker import Outcome, Tracker
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ def attach(
         if _job.tracker is None and is_asked_for(block, surroundings := Surroundings.here()):
             _job.tracker = Tracker(surroundings)
             events.subscribe(_job.tracker)
+            watch_exit()
     _job.is_tracked = True
     _job.engines.add(id(model))
     if block.get("log_model") and weights is not None:
@@ -121,7 +124,8 @@ def _log_model(trained: "TrainedModel") -> None:
             if trained.save(Path(scratch, name)) and (keeper := _job.launcher or _job.tracker):
                 keeper.add_artifact(Path(scratch, name))
         except Exception as error:  # The weights themselves are still the caller's to keep.
-            _log.warning("The model wasn't logged to MLflow: %s: %s", type(error).__name__, error)
+            problem = redact_text(f"{type(error).__name__}: {error}")
+            _log.warning("The model wasn't logged to MLflow: %s", problem)
 
 
 def _outcome(error: BaseException | None) -> Outcome:
@@ -153,5 +157,7 @@ def _at_exit() -> None:
         _end(_outcome(error), error)
     elif events.has_stopped:
         _end("KILLED")
+    elif (request := final_exit()) and request.code:
+        _end("FAILED", request)
     else:
         flush()

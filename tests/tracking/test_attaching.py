@@ -1,6 +1,8 @@
 """Which engines share a run when there is no launcher."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -18,6 +20,7 @@ def fresh(monkeypatch):
     monkeypatch.setattr(Tracker, "_start_sender", lambda *_: None)
     monkeypatch.setattr(job, "_job", job._Job())
     monkeypatch.setattr(events, "_readers", [])
+    monkeypatch.setattr(sys, "exit", sys.exit)  # `attach` wraps it.
 
 
 def build(config=CONFIG):
@@ -67,3 +70,25 @@ def test_nothing_is_tracked_unless_something_asks():
     tracking.flush(build({}))
     assert tracking.run_id() is None
     assert not homes()[0].exists()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(3)", "FAILED"),
+        ("try: sys.exit('no data')\nfinally: print()", "FAILED"),
+        ("sys.exit(0)", "FINISHED"),
+        ("try: sys.exit(2)\nexcept SystemExit: pass", "FINISHED"),
+    ],
+)
+def test_a_scripts_exit_code_decides_its_status(ending, status):
+    script = f"""
+import sys
+from mylib import events, tracking
+tracking.tracker.Tracker._start_sender = lambda *_: None
+tracking.attach({CONFIG}, object(), rank=0)
+events.emit(events.Started(0, 1, {CONFIG}, 10, "cpu", "none", "torch", None))
+{ending}
+"""
+    done = subprocess.run([sys.executable, "-c", script])
+    assert (done.returncode != 0, endings()) == (status == "FAILED", [status])
