@@ -1,7 +1,9 @@
 """Finds every mistake in a document: unknown keys at any depth, and values of the wrong kind."""
 
+import itertools
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,8 +11,11 @@ from pydantic.fields import FieldInfo
 
 from mylib.config.fields import Block, as_number, block_of, policy_of
 from mylib.config.optimizers import Typed
-from mylib.config.problems import Problem, nearest
+from mylib.config.problems import MOST_SHOWN, Problem, nearest
 from mylib.config.spellings import COMMENT_KEY
+from mylib.redaction import MASK, is_secret_name, redact_text
+
+_LONGEST_NAME = 200
 
 
 def declared(kind: type[Block], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -21,11 +26,21 @@ def declared(kind: type[Block], prefix: str = "") -> Iterator[tuple[str, FieldIn
             yield from declared(inner, f"{prefix}{name}.")
 
 
+@cache
+def _paths(root: type[Block]) -> list[str]:
+    return [path for path, _ in declared(root)]
+
+
 def check_keys(root: type[Block], document: dict[str, Any]) -> list[Problem]:
     """Reports unknown keys. In place, drops comments and null blocks and gives `params` types."""
 
+    found = itertools.count()
+
     def unknown(prefix: str, name: str, siblings: list[str]) -> Problem:
-        elsewhere = [path for path, _ in declared(root) if path.rpartition(".")[2] == name]
+        # Finding the nearest name takes milliseconds, and more for a long one.
+        if next(found) >= MOST_SHOWN or len(name) > _LONGEST_NAME:
+            return Problem(prefix + name[:_LONGEST_NAME], "unknown key")
+        elsewhere = [path for path in _paths(root) if path.rpartition(".")[2] == name]
         if match := nearest(name, siblings, cutoff=0.8):
             advice = f"did you mean {match!r}?"
         elif 0 < len(elsewhere) <= 2:
@@ -79,15 +94,16 @@ def explain(error: ValidationError, document: dict[str, Any], prefix: str = "") 
     problems: dict[str, Problem] = {}
     for detail in error.errors():
         path, value = _locate(document, detail["loc"])
+        shown = MASK if any(map(is_secret_name, path)) else _shown(value)
         if detail["type"] == "missing" and isinstance(value, dict):
             path, message = [*path, str(detail["loc"][-1])], "is required"
         elif detail["type"] in ("model_type", "dict_type"):
-            message = f"should be a block of keys, not {_shown(value)}"
+            message = f"should be a block of keys, not {shown}"
         elif detail["type"] == "missing":
-            message = f"needs more values than {_shown(value)}"
+            message = f"needs more values than {shown}"
         else:
             expected = re.sub(r"^(Input |Value error, )|, (unable to|got a) .*", "", detail["msg"])
-            message = f"{expected}, not {_shown(value)}"
+            message = f"{expected}, not {shown}"
         dotted = prefix + ".".join(path)
         problems.setdefault(dotted, Problem(dotted, message))
     return list(problems.values())
@@ -106,5 +122,5 @@ def _locate(document: dict[str, Any], location: tuple[int | str, ...]) -> tuple[
 
 
 def _shown(value: object) -> str:
-    text = repr(value)
+    text = redact_text(repr(value))  # First, as half a secret is no longer known for one.
     return text if len(text) <= 60 else text[:57] + "..."

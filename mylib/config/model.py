@@ -14,6 +14,7 @@ from mylib.config.problems import InvalidConfig
 from mylib.config.reading import Source, plain, read
 from mylib.config.schema import Keys
 from mylib.config.spellings import modernize
+from mylib.redaction import redact_text
 
 
 class Config(ForeignKeys, Keys):
@@ -47,6 +48,13 @@ class Config(ForeignKeys, Keys):
         if problems:
             raise InvalidConfig(problems)
         return config
+
+    def __repr__(self) -> str:
+        """A cell that ends in a config saves this with the notebook."""
+        return redact_text(super().__repr__())
+
+    def __str__(self) -> str:
+        return redact_text(super().__str__())
 
     @classmethod
     def json_schema(cls) -> dict[str, Any]:

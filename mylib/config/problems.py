@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from mylib.errors import ConfigError
+from mylib.redaction import redact_text
+
+# More than this is another program's config, and the first few say so.
+MOST_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,10 @@ class InvalidConfig(ConfigError):
 
     def __str__(self) -> str:
         count = "a problem" if len(self.problems) == 1 else f"{len(self.problems)} problems"
-        return "\n  ".join([f"{self.origin} has {count}:", *map(str, self.problems)])
+        lines = [f"{self.origin} has {count}:", *map(str, self.problems[:MOST_SHOWN])]
+        if len(self.problems) > MOST_SHOWN:
+            lines.append(f"and {len(self.problems) - MOST_SHOWN} more")
+        return redact_text("\n  ".join(lines))
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -14,6 +14,7 @@ import yaml
 
 from mylib.config.problems import did_you_mean
 from mylib.errors import ConfigError
+from mylib.redaction import remember
 
 Source = Mapping[str, Any] | str | bytes | os.PathLike[str]
 
@@ -40,7 +41,10 @@ def read(source: Source) -> tuple[dict[str, Any], str]:
             return _parse(text), origin
         if not isinstance(source, str | os.PathLike):
             raise _Unreadable(f"should be a dict or a file's path, not {type(source).__name__}")
-        path = Path(source).expanduser()
+        if isinstance(source, str) and re.match(r"[a-z][\w+.-]*://", source):
+            origin = source
+            raise _Unreadable("is a URL. Download the config, and give its path")
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
         origin = str(path)
         return _parse(_decode(_read_file(path)), path.suffix.lower()), origin
     except _Unreadable as error:
@@ -74,7 +78,9 @@ def _bounded_copy(document: Mapping[Any, Any]) -> dict[str, Any]:
             return [copy(item, depth + 1) for item in value]
         return value if isinstance(value, str | int | float | None) else str(value)
 
-    return dict(copy(document, 0))
+    copied = dict(copy(document, 0))
+    remember(copied)
+    return copied
 
 
 def _inline_text(source: str) -> str | None:
@@ -100,6 +106,8 @@ def _read_file(path: Path) -> bytes:
         raise _Unreadable(f"doesn't exist{where}{did_you_mean(path.name, neighbours)}") from None
     except OSError as error:
         raise _Unreadable(f"can't be read: {error.strerror}") from None
+    except ValueError as error:
+        raise _Unreadable(f"isn't a file's path: {error}") from None
 
 
 def _decode(data: bytes) -> str:

@@ -254,3 +254,21 @@ def test_the_json_schema_agrees_with_the_loader():
 def test_the_generated_files_are_current(name):
     written = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
     assert written == reference.files()[name], "run: python -m mylib.config.reference docs"
+
+
+def test_a_thousand_unknown_keys_are_refused_with_little_searching(monkeypatch):
+    from mylib.config import checking
+
+    searches = []
+    nearest = checking.nearest
+    monkeypatch.setattr(checking, "nearest", lambda *a, **k: searches.append(a) or nearest(*a, **k))
+    strangers = {f"setting_{number}": number for number in range(500)}
+    with pytest.raises(ConfigError) as caught:
+        Config.load({"x" * 100_000: 0, "fp61": {}, **strangers, "zero_optimization": strangers})
+
+    assert len(caught.value.problems) == 1002
+    assert len(searches) <= 100
+    assert max(len(name) for name, *_ in searches) < 20
+    lines = str(caught.value).splitlines()
+    assert (len(lines), lines[-1].strip()) == (52, "and 952 more")
+    assert "fp61: unknown key; the nearest is 'fp16'" in lines[2]
