@@ -21,7 +21,8 @@ from mylib.widgets.configure import ConfigureTab
 from mylib.widgets.dashboard import Dashboard
 from mylib.widgets.draft import Draft
 from mylib.widgets.environment import EnvironmentTab, has_torch
-from mylib.widgets.markup import notice, tag
+from mylib.widgets.latest import Latest
+from mylib.widgets.markup import tag
 from mylib.widgets.memory import MemoryView
 
 Train = Callable[[dict[str, Any]], object]
@@ -90,8 +91,7 @@ class Console:
         self.draft = draft
         self.run: Run | None = None
         self.record: DisplayHandle | None = None
-        self._fn = fn
-        self._start_over_asked = False
+        self._fn = Latest(fn)
         self._last = self._earlier = Snapshot()
         host = read_host()
         name = getattr(fn, "__name__", "")
@@ -107,6 +107,7 @@ class Console:
         status = parts.styled(parts.bar(board.status), "grow")
         header = parts.bar(title, status, self.start, self.resume, board.stop, board.save, *refresh)
         self.message = parts.html("", "alerts")
+        self.starting_over = parts.Confirmation("Start over")
 
         memory = MemoryView(model, [gpu.memory for gpu in host.gpus])
         self.configure = ConfigureTab(draft, memory, name, path, self._on_edit)
@@ -120,7 +121,8 @@ class Console:
 
         earlier = [_earlier_run(other.dashboard) for other in self.running]
         header = parts.styled(header, "header")
-        self.sections = (parts.styles(), header, self.message, *earlier, self.tabs)
+        question = parts.styled(self.starting_over.widget, "alerts")
+        self.sections = (parts.styles(), header, self.message, question, *earlier, self.tabs)
         self.configure.form.refresh()
         if not has_torch():
             self.tabs.selected_index = _ENVIRONMENT
@@ -148,7 +150,8 @@ class Console:
         self.running.remove(self)
         self._enable_buttons()
 
-    def _launch(self, resume: bool) -> None:
+    def _launch(self, resume: bool, confirmed: bool = False) -> None:
+        self.starting_over.withdraw()
         if self in self.running:
             return
         with parts.errors_shown_in(self.message):
@@ -157,7 +160,13 @@ class Console:
             if self.draft.review().errors:
                 self.tabs.selected_index = _CONFIGURE
             config = self.draft.checked()
-            if not resume and not self._may_start_over(config):
+            fn = self._fn.get()
+            if not resume and not confirmed and self._can_resume():
+                self.starting_over.ask(
+                    f"{config.checkpoint.dir} holds checkpoints, which a new run may replace with "
+                    "its own. To keep them, resume or choose another folder.",
+                    lambda: self._launch(resume=False, confirmed=True),
+                )
                 return
             if config.checkpoint.dir:
                 config = config.updated({"checkpoint.resume": resume})
@@ -165,20 +174,7 @@ class Console:
             args = (config.to_dict(),)
             follows = resume and _saved_in(self._last, config.checkpoint.dir)
             self._earlier = self._last if follows else Snapshot()
-            self.run = runner.start(self._fn, args, nproc=nproc, backend=backend, display=self)
-
-    def _may_start_over(self, config: Config) -> bool:
-        """Takes two clicks if the new run's saves could replace an old run's."""
-        asked, self._start_over_asked = self._start_over_asked, False
-        if asked or not self._can_resume():
-            return True
-        self._start_over_asked = True
-        self.message.value = notice(
-            "warning",
-            f"{config.checkpoint.dir} holds checkpoints, which a new run may replace with its "
-            "own. Click Start again to go ahead, or choose another folder.",
-        )
-        return False
+            self.run = runner.start(fn, args, nproc=nproc, backend=backend, display=self)
 
     def _can_resume(self) -> bool:
         folder = self.draft.get("checkpoint.dir")
@@ -198,7 +194,7 @@ class Console:
             self.environment.reveal()
 
     def _on_edit(self) -> None:
-        self._start_over_asked = False
+        self.starting_over.withdraw()
         self.message.value = ""
         self._enable_buttons()
 

@@ -18,18 +18,20 @@ class ConfigFile:
 
     def __init__(self, draft: Draft, path: str, loaded: Callable[[], None]) -> None:
         self._draft, self._loaded = draft, loaded
-        self._may_replace: Path | None = None
         self.path = ipywidgets.Text(path, placeholder="config.json")
         self.load = parts.button("Load", self._load)
         self.save = parts.button("Save", self._save)
         self.message = parts.html()
+        self.replacing = parts.Confirmation("Replace")
+        self.path.observe(lambda _: self.replacing.withdraw(), "value")
         row = parts.bar(parts.styled(self.path, "grow"), self.load, self.save)
-        self.widget = parts.section("File", row, self.message)
+        self.widget = parts.section("File", row, self.message, self.replacing.widget)
 
     def _chosen(self) -> Path:
         return Path(self.path.value.strip() or self.path.placeholder).expanduser()
 
     def _load(self) -> None:
+        self.replacing.withdraw()
         with parts.errors_shown_in(self.message):
             self._draft.load(self._chosen())
             self._loaded()
@@ -40,11 +42,14 @@ class ConfigFile:
             path = self._chosen()
             if path.is_dir():
                 raise ConfigError(f"{path} is a folder. Give a file, such as {path}/config.json.")
-            confirmed, self._may_replace = path == self._may_replace, path
-            if path.exists() and not confirmed:
-                warning = f"{path} exists. Click Save again to replace it, with any comments in it."
-                self.message.value = notice("warning", warning)
-                return
+            if path.exists() and not self._draft.is_saved_in(path):
+                question = f"{path} exists. Saving replaces it, with any comments in it."
+                self.replacing.ask(question, lambda: self._write(path))
+            else:
+                self._write(path)
+
+    def _write(self, path: Path) -> None:
+        with parts.errors_shown_in(self.message):
             self._draft.save(path)
             self.message.value = notice("good", f"Saved {path}.")
 

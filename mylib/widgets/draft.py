@@ -22,6 +22,7 @@ from mylib.config.reading import plain, read
 from mylib.config.spellings import modernize
 from mylib.errors import MylibError
 from mylib.runner import count_ranks
+from mylib.tracking.redact import redact
 
 STAGE = "zero_optimization.stage"
 MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -75,12 +76,17 @@ class Draft:
         self._shelved_params: dict[tuple[str, str], Any] = {}
 
     def save(self, path: Path) -> None:
-        if path.suffix.lower() in (".yaml", ".yml"):
-            text = yaml.safe_dump(self.document, sort_keys=False)
-        else:
-            text = json.dumps(self.document, indent=2) + "\n"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(self._content_for(path))
+
+    def is_saved_in(self, path: Path) -> bool:
+        content = self._content_for(path)
+        return path.stat().st_size == len(content) and path.read_bytes() == content
+
+    def _content_for(self, path: Path) -> bytes:
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return yaml.safe_dump(self.document, sort_keys=False).encode()
+        return f"{json.dumps(self.document, indent=2)}\n".encode()
 
     def get(self, path: str) -> Any:
         """What was given at a dotted path, or None."""
@@ -163,14 +169,14 @@ class Draft:
         return review.config
 
     def python(self, function: str) -> str:
-        """The code that does without the panel what Start does."""
+        """The code that does without the panel what Start does, with secrets masked."""
         options = [
             f", {name}={_literal(value)}"
             for name, value in self._launch.items()
             if value != _DECLARATIONS[name].default
         ]
         call = f"run = mylib.launch({function}, args=(config,){''.join(options)})"
-        return f"import mylib\n\nconfig = {_literal(self.document)}\n{call}"
+        return f"import mylib\n\nconfig = {_literal(redact(self.document))}\n{call}"
 
     def _review_launch(self) -> tuple[int | None, list[Problem]]:
         """The number of ranks, where it can be known before launching."""

@@ -8,6 +8,7 @@ import ipywidgets
 from ipywidgets import Widget
 
 from mylib.errors import MylibError
+from mylib.redaction import redact_text
 from mylib.widgets import markup
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -43,6 +44,34 @@ def button(label: str, action: Callable[[], object], style: str = "") -> ipywidg
     made = ipywidgets.Button(description=label, button_style=style)
     made.on_click(lambda _: action())
     return made
+
+
+class Confirmation:
+    """A question with buttons of its own, so that no number of clicks on the first one answers."""
+
+    def __init__(self, label: str) -> None:
+        self._action: Callable[[], object] | None = None
+        self.question = html("", "grow")
+        self.confirm = button(label, self._confirm, "danger")
+        self.cancel = button("Cancel", self.withdraw)
+        self.widget = bar(self.question, self.confirm, self.cancel)
+        self.withdraw()
+
+    def ask(self, question: str, action: Callable[[], object]) -> None:
+        self._action = action
+        self.question.value = markup.notice("warning", question)
+        set_visible(self.widget, True)
+
+    def withdraw(self) -> None:
+        self._action = None
+        self.question.value = ""
+        set_visible(self.widget, False)
+
+    def _confirm(self) -> None:
+        action = self._action
+        self.withdraw()
+        if action is not None:
+            action()
 
 
 def fill_tabs(tabs: ipywidgets.Tab, pages: dict[str, Widget]) -> None:
@@ -82,7 +111,7 @@ def errors_shown_in(message: ipywidgets.HTML) -> Iterator[None]:
     try:
         yield
     except (MylibError, OSError) as error:
-        message.value = markup.notice("bad", str(error))
+        message.value = markup.notice("bad", redact_text(str(error)))
     except Exception as error:
-        message.value = markup.notice("bad", f"{type(error).__name__}: {error}")
+        message.value = markup.notice("bad", redact_text(f"{type(error).__name__}: {error}"))
         raise

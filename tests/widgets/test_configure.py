@@ -146,13 +146,23 @@ def test_a_file_keeps_the_keys_that_the_form_lacks(console, name, read):
     assert read(Path(name).read_text()) == DEEPSPEED | {"zero_optimization": zero}
 
 
-def test_replacing_a_file_takes_a_second_click(console):
+def test_no_number_of_clicks_on_save_replaces_a_file(console):
     Path("config.json").write_text("precious")
     file = console().configure.file
-    file.save.click()
+    for _ in range(3):
+        file.save.click()
     assert Path("config.json").read_text() == "precious"
-    file.save.click()
+    assert "config.json exists" in text_in(file.widget)
+    file.replacing.confirm.click()
     assert mylib.Config.load("config.json").zero_optimization.stage == 2
+
+    file.save.click()
+    assert "exists" not in text_in(file.widget), "the file holds just what would be written"
+    Path("config.json").write_text("edited since")
+    file.save.click()
+    file.path.value = "other.json"
+    file.replacing.confirm.click()
+    assert Path("config.json").read_text() == "edited since"
 
 
 @pytest.mark.parametrize("path", ["missing.json", "broken.json", "."])

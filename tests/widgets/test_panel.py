@@ -54,15 +54,36 @@ def test_start_save_stop_and_resume_at_another_stage(console):
     assert Page(html_in(*panel.sections)).is_inert
     assert panel.configure.memory.size.value == "5"
 
-    panel.start.click()
+    for _ in range(3):
+        panel.start.click()
     assert panel.run is first
-    assert "Click Start again" in text_in(panel.message)
+    assert "saves holds checkpoints" in text_in(*panel.sections)
 
     Path("enough").touch()
     fields["zero_optimization.stage"].control.value = "3"
     panel.resume.click()
     assert panel.run.result(120) == (stopped.step, 3)
     assert text_in(board.status) == "Finished"
+
+
+def test_starting_over_takes_its_own_button_and_an_edit_withdraws_it(console, monkeypatch):
+    monkeypatch.setattr("mylib.checkpoint.newest", lambda folder: True)
+    config = {"train_batch_size": 2, "checkpoint": {"dir": "saves", "keep": 1}}
+    panel = console(config, lambda config: config["checkpoint"])
+    panel.start.click()
+    panel.configure.form.fields["checkpoint.dir"].control.value = "other"
+    panel.starting_over.confirm.click()
+    panel.start.click()
+    panel.starting_over.cancel.click()
+    panel.starting_over.confirm.click()
+    assert panel.run is None
+
+    panel.start.click()
+    panel.starting_over.confirm.click()
+    first = panel.run
+    assert first.result(120) == {"dir": "other", "keep": 1, "resume": False}
+    panel.starting_over.confirm.click()
+    assert panel.run is first
 
 
 def test_a_failure_shows_its_rank_and_traceback(console):
