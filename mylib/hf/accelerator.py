@@ -23,6 +23,7 @@ from mylib.config import Config, ResolvedConfig, Source
 from mylib.errors import ConfigError, MylibError
 from mylib.hf.engine import HfEngine
 from mylib.hf.filling import DEFAULT_CONFIG, Setting, fill, model_settings
+from mylib.hf.precision import widen_outputs
 from mylib.hf.whole import weights_of
 from mylib.optim.factory import build_optimizer, build_scheduler
 from mylib.optim.schedules import Schedule
@@ -122,6 +123,8 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
         if evaluation_mode:
+            if not hasattr(self, "_config"):  # Under Trainer: a reference must round as the policy.
+                widen_outputs(model)
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         return self.prepare(model)
 

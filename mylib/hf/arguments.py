@@ -1,5 +1,6 @@
 """TrainingArguments whose `deepspeed=` goes to mylib."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,10 +25,32 @@ _REFUSED = {
 class ArgumentsMixin:
     """List it before any subclass of TrainingArguments: `class Mine(ArgumentsMixin, SFTConfig)`."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if transformers.TrainingArguments in cls.__mro__[: cls.__mro__.index(ArgumentsMixin)]:
+            raise TypeError(
+                f"In the bases of {cls.__name__}, ArgumentsMixin must come before the arguments."
+            )
+
     def __post_init__(self: Any) -> None:
         _check(self)
         with _setting_up_devices(self):
             super().__post_init__()  # type: ignore[misc]
+
+    @property
+    def deepspeed_plugin(self) -> Any:
+        """Every Trainer reads this to learn whether it is to use ZeRO."""
+        _refuse_a_stock_trainer()
+        return vars(self).get("deepspeed_plugin")
+
+    @deepspeed_plugin.setter
+    def deepspeed_plugin(self, plugin: Any) -> None:
+        vars(self)["deepspeed_plugin"] = plugin
+
+    def to_dict(self) -> Any:
+        """TRL's trainers read this first, to turn other arguments into their own."""
+        _refuse_a_stock_trainer()
+        return super().to_dict()  # type: ignore[misc]
 
 
 class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):
@@ -60,6 +83,18 @@ def adopt(args: Any) -> None:
             vars(args).pop(cached, None)
         with _setting_up_devices(args):
             _ = args.device
+
+
+def _refuse_a_stock_trainer() -> None:
+    """Arguments aren't told which Trainer has them, so this looks at who is reading them."""
+    reader = sys._getframe(2).f_locals.get("self")
+    if isinstance(reader, transformers.Trainer) and not getattr(reader, "trains_with_mylib", False):
+        name = type(reader).__name__
+        raise ConfigError(
+            f"{name} was given mylib's training arguments, but it isn't mylib's and would train "
+            "with plain DDP, ignoring the ZeRO config. Import Trainer from mylib.hf, or use "
+            f"`class Mine(mylib.hf.TrainerMixin, {name}): pass`."
+        )
 
 
 def _check(args: Any) -> None:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from mylib.compat.engine import DeepSpeedEngine
 from mylib.config import Config
 from mylib.events import Request
+from mylib.hf import precision
 from mylib.hf.whole import serve_whole
 
 
@@ -20,6 +23,24 @@ class HfEngine(DeepSpeedEngine):
         self.trained_parameters = {id(each) for each, spec in specs if spec.group is not None}
         if self.zero_optimization_partition_weights():
             serve_whole(model)
+        self.layer_inputs = precision.layer_inputs(model)
+        self._casts: list[RemovableHandle] = []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        dtype = self.state.settings.dtype
+        if dtype is None or not precision.has_wide_floats((args, kwargs), dtype):
+            return super().forward(*args, **kwargs)
+        self.cast_at_layers()
+        with torch.autocast(self.device.type, dtype):
+            return super().forward(*args, **kwargs)
+
+    def cast_at_layers(self) -> None:
+        self._casts = self._casts or precision.cast_at_layers(self.module)
+
+    def destroy(self) -> None:
+        while self._casts:
+            self._casts.pop().remove()
+        super().destroy()
 
     def to(self, *args: Any, **kwargs: Any) -> "HfEngine":
         """Trainer casts and moves a model before evaluating it, which the config has done."""

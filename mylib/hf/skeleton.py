@@ -61,7 +61,7 @@ def _read_config(name: str | os.PathLike[str], **options: Any) -> Any:
         raise MylibError(f"{folder} has no config.json. Give a folder that save_pretrained wrote.")
     try:
         return transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each model's own class reads it, and may raise anything.
         raise MylibError(f"Can't read a model's config.json from {name}: {error}") from error
 
 

@@ -21,6 +21,7 @@ from mylib.events import Request
 from mylib.hf.accelerator import Accelerator, EngineOptimizer
 from mylib.hf.arguments import adopt, training_config
 from mylib.hf.filling import Setting, fill, model_settings, run_settings, trainer_settings
+from mylib.hf.precision import has_wide_floats, widen_outputs
 from mylib.hf.saving import Saving
 from mylib.optim.factory import build_optimizer, build_scheduler
 
@@ -34,6 +35,7 @@ class TrainerMixin(Saving):
     `engine` is the mylib engine, once training or evaluation has begun.
     """
 
+    trains_with_mylib = True
     optimizer: Any
     lr_scheduler: Any
     _settled: ResolvedConfig | None = None
@@ -47,11 +49,18 @@ class TrainerMixin(Saving):
                 f"In the bases of {cls.__name__}, TrainerMixin must come before Trainer."
             )
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        widen_outputs(self.model)
+
     def create_accelerator_and_postprocess(self) -> None:
         adopt(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.leave_precision_to_the_engine()
+        # Already now, as newer TRL computes reference log-probabilities in its constructor.
+        if isinstance(model := getattr(self, "model", None), nn.Module):
+            widen_outputs(model)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if self._assumed is not None and self._assumed != self._assumptions():
@@ -108,15 +117,18 @@ class TrainerMixin(Saving):
         inputs = super()._prepare_inputs(inputs)
         if self.engine is None or (dtype := self.engine.state.settings.dtype) is None:
             return inputs
-        for name, value in inputs.items():
-            is_input = name not in self.label_names and name != "labels"
-            if is_input and isinstance(value, Tensor) and value.is_floating_point():
-                inputs[name] = value.to(dtype)
+        # The rest may be for the loss alone, as DPO's reference log-probabilities are.
+        for name in self.engine.layer_inputs.difference(self.label_names).intersection(inputs):
+            if isinstance(inputs[name], Tensor) and inputs[name].is_floating_point():
+                inputs[name] = inputs[name].to(dtype)
+        if has_wide_floats(inputs, dtype):
+            self.engine.cast_at_layers()  # For a compute_loss that calls the model's parts.
         return inputs
 
     def _start_engine(self) -> None:
         if self.engine is not None and self.engine.module is not self.model:
             self.engine.destroy()
+        widen_outputs(self.model)
         # Training may follow, and a second engine would have to gather the first one's shards.
         is_trainable = any(parameter.requires_grad for parameter in self.model.parameters())
         if self.optimizer is None and self.train_dataset is not None and is_trainable:

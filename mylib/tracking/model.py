@@ -38,7 +38,14 @@ class TrainedModel:
 
 def _without_weights(model: nn.Module) -> nn.Module:
     stand_ins = {id(p): nn.Parameter(torch.empty(0), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, memo=stand_ins)
+    skeleton = copy.deepcopy(model, memo=stand_ins)
+    # The hooks that mylib's Trainer adds would need mylib to load.
+    for module in skeleton.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("mylib.hf."):
+                    del hooks[key]
+    return skeleton
 
 
 def _save(model: nn.Module, folder: Path) -> None:

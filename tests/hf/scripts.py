@@ -65,6 +65,22 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def letters():
+    """A tokenizer for the words a to h."""
+    import tokenizers
+    import transformers
+
+    words = {word: index for index, word in enumerate(["<pad>", "<eos>", *"abcdefgh"])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
 def with_lora(model, **options):
     import peft
 

@@ -1,11 +1,14 @@
 """mylib's Trainer against the stock one, running the same script on the same ranks."""
 
+import math
+
 import pytest
 import torch
 
 from tests.hf.scripts import (
     assert_close,
     assert_equal,
+    letters,
     llama,
     logged,
     on_ranks,
@@ -125,8 +128,6 @@ def test_ranks_may_generate_different_lengths_in_a_callback(ranks, tmp_path):
 def test_trl_trains_through_the_mixins(ranks, tmp_path):
     def script(config):
         import datasets
-        import tokenizers
-        import transformers
         import trl
 
         from mylib import comm
@@ -139,15 +140,6 @@ def test_trl_trains_through_the_mixins(ranks, tmp_path):
             pass
 
         comm.join()
-        words = {word: index for index, word in enumerate(["<pad>", "<eos>", *"abcdefgh"])}
-        core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
-        core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core,
-            pad_token="<pad>",
-            eos_token="<eos>",
-            model_input_names=["input_ids", "attention_mask"],
-        )
         texts = [" ".join("abcdefgh"[: 2 + index % 7]) for index in range(16)]
         kinds = (trl.SFTConfig, trl.SFTTrainer) if config is None else (Arguments, Trainer)
         options = {"deepspeed": config, "use_cpu": True, "bf16": False, "max_steps": 2}
@@ -155,7 +147,7 @@ def test_trl_trains_through_the_mixins(ranks, tmp_path):
             model=llama(),
             args=kinds[0](**settings(tmp_path, **options)),
             train_dataset=datasets.Dataset.from_dict({"text": texts}),
-            processing_class=tokenizer,
+            processing_class=letters(),
         )
         trainer.train()
         trainer.save_model()
@@ -259,6 +251,110 @@ def test_bf16_casts_the_weights_and_floating_inputs_but_not_labels(ranks, tmp_pa
         return dtypes
 
     assert on_ranks(ranks, 2, script) == {(torch.bfloat16, torch.bfloat16, torch.float32)}
+
+
+@pytest.mark.parametrize(
+    ("precompute", "dtype"),
+    [
+        (True, torch.float32),
+        pytest.param(True, torch.bfloat16, marks=pytest.mark.thorough),
+        pytest.param(False, torch.float32, marks=pytest.mark.thorough),
+        pytest.param(False, torch.bfloat16, marks=pytest.mark.thorough),
+    ],
+)
+def test_dpo_in_bf16_starts_at_the_loss_of_equal_models(ranks, tmp_path, precompute, dtype):
+    def script():
+        import datasets
+        import trl
+
+        from mylib import comm
+        from mylib.hf import ArgumentsMixin, TrainerMixin
+
+        class Arguments(ArgumentsMixin, trl.DPOConfig):
+            pass
+
+        class Trainer(TrainerMixin, trl.DPOTrainer):
+            pass
+
+        # So long that a log-probability is near -800, where bf16 has only multiples of 4.
+        pairs = [
+            {"prompt": "a b", "chosen": " c d" * (100 + n), "rejected": " e f g" * (70 + n)}
+            for n in range(4)
+        ]
+        comm.join()
+        if comm.get_rank() == 0:
+            datasets.Dataset.from_list(pairs).save_to_disk(tmp_path / "pairs")
+        comm.barrier()
+        options = {"bf16": True, "learning_rate": 0.0, "max_steps": 2, "max_length": 512}
+        options |= {"precompute_ref_log_probs": precompute, "gradient_accumulation_steps": 1}
+        trainer = Trainer(
+            model=llama().to(dtype),
+            ref_model=None if precompute else llama().to(dtype),
+            args=Arguments(**settings(tmp_path, deepspeed=zero(3), **options)),
+            train_dataset=datasets.load_from_disk(tmp_path / "pairs"),
+            processing_class=letters(),
+        )
+        trainer.train()
+        return logged(trainer, "loss"), logged(trainer, "rewards/chosen")
+
+    losses, rewards = on_ranks(ranks, 2, script)
+    assert losses == pytest.approx([math.log(2)] * 2, abs=5e-3)
+    assert rewards == pytest.approx([0, 0], abs=1e-2)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_bf16_rounds_a_float_only_on_its_way_into_a_layer(ranks, tmp_path, stage):
+    def script():
+        from mylib import hf
+
+        class Graph(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.nodes, self.head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+                self.norm = torch.nn.LayerNorm(4)
+                self.mixing = torch.nn.Parameter(torch.eye(4))
+
+            def forward(self, features, edges, context, prices):
+                seen["prices"] = prices.unique().item()
+                return edges @ self.nodes(features) + self.norm(context) @ self.mixing
+
+        class Weighted(hf.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                weights, extra = inputs.pop("weights"), inputs.pop("extra")
+                output = model(**inputs)
+                seen.update(weights=weights.unique().item(), output=output.dtype)
+                aside = model.module.head(extra).sum() if stage < 3 else 0
+                return (output.mean((1, 2)) * weights).mean() + aside
+
+        seen = {}
+        row = dict.fromkeys(["features", "edges", "context", "extra"], torch.eye(4))
+        row |= {"prices": torch.tensor(257.0), "weights": torch.tensor(513.0)}
+        options = settings(tmp_path, bf16=True, max_steps=2, remove_unused_columns=False)
+        arguments = hf.TrainingArguments(**options, deepspeed=zero(stage))
+        Weighted(Graph(), arguments, train_dataset=[row] * 8).train()
+        return seen
+
+    seen = on_ranks(ranks, 2, script)
+    assert seen == {"prices": 257.0, "weights": 513.0, "output": torch.float32}
+
+
+def test_a_stock_trainer_refuses_mylibs_arguments(ranks, tmp_path):
+    def script():
+        import transformers
+        import trl
+
+        from mylib import ConfigError, hf
+
+        arguments = hf.TrainingArguments(**settings(tmp_path, deepspeed=zero(2)))
+        hf.Trainer(llama(), arguments)  # Having served mylib's Trainer doesn't let them pass.
+        for given in (arguments, hf.Seq2SeqTrainingArguments(str(tmp_path))):
+            for stock in (transformers.Trainer, transformers.Seq2SeqTrainer, trl.SFTTrainer):
+                with pytest.raises(ConfigError, match=f"plain DDP.*Mixin, {stock.__name__}"):
+                    stock(model=llama(), args=given, processing_class=letters())
+        with pytest.raises(TypeError, match="ArgumentsMixin must come before"):
+            type("Backwards", (trl.SFTConfig, hf.ArgumentsMixin), {})
+
+    on_ranks(ranks, 2, script)
 
 
 def test_a_non_finite_step_moves_neither_weights_nor_schedule(ranks, tmp_path):

@@ -1,3 +1,5 @@
+import pickle
+
 import torch
 
 from mylib.tracking import model as logging_models
@@ -17,3 +19,13 @@ def test_a_model_built_on_the_meta_device_is_logged_with_its_buffers(monkeypatch
 
     torch.testing.assert_close(saved[0].state_dict(), model.state_dict())
     assert saved[0].table.tolist() == [7, 7, 7]
+
+
+def test_the_trainers_hooks_arent_logged_with_the_model(monkeypatch, tmp_path):
+    from mylib.hf.precision import widen_outputs
+
+    saved = []
+    monkeypatch.setattr(logging_models, "_save", lambda model, _: saved.append(pickle.dumps(model)))
+    widen_outputs(model := torch.nn.Linear(2, 2))
+    logging_models.TrainedModel(model, model.state_dict, rank=0).save(tmp_path)
+    assert b"mylib" not in saved[0]
