@@ -2,12 +2,15 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from mylib import __version__
 from mylib.errors import MylibError
+from mylib.redaction import redact_text, remember
 
 _COMMANDS = {
     "demo": "fine-tune a small language model with ZeRO, tracked in MLflow",
@@ -23,11 +26,17 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact_text(message))  # It quotes the words that it doesn't know.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
-    parser = argparse.ArgumentParser(prog="mylib", description="A fast ZeRO training runtime.")
+    remember(words)
+    parser = _Parser(prog="mylib", description="A fast ZeRO training runtime.")
     parser.add_argument("--version", action="version", version=f"mylib {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
@@ -36,10 +45,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             import_module(f"mylib.cli.{name}").add_arguments(subparser)
     args = parser.parse_args(words)
+    for value in vars(args).values():
+        # A shell leaves the home of an unknown user as it was typed, and pathlib then raises.
+        if isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+            parser.error(f"{value} is in the home folder of an unknown user")
     try:
-        return int(import_module(f"mylib.cli.{args.command}").run(args))
-    except MylibError as error:
-        print(f"mylib: {error}", file=sys.stderr)
+        code = int(import_module(f"mylib.cli.{args.command}").run(args))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # As in `mylib report | head`. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (MylibError, OSError) as error:  # An OSError names its path and what is wrong with it.
+        print(f"mylib: {redact_text(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

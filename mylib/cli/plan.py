@@ -6,6 +6,10 @@ from pathlib import Path
 
 from mylib.errors import MylibError
 from mylib.planner import plan
+from mylib.tracking.redact import redact
+
+# Tracing makes a real tensor of the token ids.
+_MOST_TOKENS = 10**8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (tokens := (args.batch_size or 1) * (args.sequence_length or 1)) > _MOST_TOKENS:
+        raise MylibError(
+            f"--batch-size and --sequence-length come to {tokens:,} tokens. Give those of one "
+            f"micro-batch on one rank, up to {_MOST_TOKENS:,}."
+        )
+    try:
+        return _show_plan(args)
+    except OverflowError:
+        raise MylibError("A size or a count is too large to plan with. Check its unit.") from None
+
+
+def _show_plan(args: argparse.Namespace) -> int:
     result = plan(
         args.model,
         args.config,
@@ -37,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         sequence_length=args.sequence_length,
         activation_checkpointing=args.activation_checkpointing,
     )
-    print(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    print(json.dumps(redact(result.to_dict()), indent=2) if args.json else result)
     if args.output and result.best:
         try:
             with args.output.open("x") as file:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mylib.console import attend
 from mylib.environment.allocation import read_task
-from mylib.errors import MylibError
+from mylib.errors import MylibError, RunFailed
 from mylib.runner import Run, count_ranks
 from mylib.runner.backends import LOOPBACK, Local, Nodes
 from mylib.runner.script import Script
@@ -17,7 +17,7 @@ from mylib.runner.starting import start_on
 from mylib.runner.terminal import TerminalDisplay
 
 _DEFAULT_PORT = 29500
-_SELECTION = re.compile(r"([^:@]+)(?::(\d+(?:,\d+)*))?")
+_SELECTION = re.compile(r"([^:@]+)(?::(\d{1,4}(?:,\d{1,4})*))?")
 _REMOTE_FLAGS = ("hostfile", "launcher", "launcher_args", "ssh_port")
 _BY_HAND = "Run the same command on each machine, with --num_nodes, --node_rank and --master_addr."
 
@@ -58,8 +58,16 @@ def run(args: argparse.Namespace) -> int:
     job = start_on(backend, script, (), display, args.stall_timeout, path=[])
     attend(job, on_interrupt=lambda: _interrupt(job))
     if failure := job.snapshot().failure:
-        print(f"mylib: {failure}", file=sys.stderr)
+        print(f"mylib: {_describe(failure)}", file=sys.stderr)
     return job.exit_code or 0
+
+
+def _describe(failure: RunFailed) -> str:
+    """A script that couldn't be found has no frame of its own, and Python's are of no use."""
+    files = re.findall(r'File "(.*)", line', failure.traceback)
+    if files and all(re.search("runpy|importlib|/mylib/runner/", file) for file in files):
+        return str(failure).removesuffix(failure.traceback.rstrip()).rstrip()
+    return str(failure)
 
 
 def _interrupt(job: Run) -> None:

@@ -137,6 +137,8 @@ def _read(path: Path) -> Profile:
         raise ProfileError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError as error:
         raise ProfileError(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise ProfileError(f"{path} nests too deeply to be a profile.") from None
     if not isinstance(data, dict):
         raise ProfileError(f"{path} must hold keys and values, such as `torch: 2.10.0+cu128`.")
 

@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Protocol
 
 from mylib.environment.allocation import read_task
+from mylib.errors import MylibError
 from mylib.processes import python_command, usable_cores
 from mylib.runner import wire
 
 _log = logging.getLogger("mylib")
 
 LOOPBACK = "127.0.0.1"
+# More is a slip of the finger, which would take the machine down.
+_MOST_RANKS = 1024
 
 
 class Backend(Protocol):
@@ -73,6 +76,8 @@ class Local:
     shares_files = True
 
     def __post_init__(self) -> None:
+        if self.nproc > _MOST_RANKS:
+            raise MylibError(f"nproc is {self.nproc}: one machine can have {_MOST_RANKS} at most.")
         if self.nodes.count == 1 and (task := read_task(self.variables)):
             _log.warning(
                 "%s started this launcher %d times, and each starts a job of its own. For one job, "
