@@ -1,6 +1,8 @@
 """A launched job: the handle that its caller holds, and the thread that sees it through."""
 
+import atexit
 import logging
+import os
 import tarfile
 import tempfile
 import threading
@@ -30,6 +32,8 @@ _TICK_SECONDS = 0.1
 _DRAW_SECONDS = 0.5
 # A failure is raised promptly even if MLflow is still being told, which goes on in the background.
 _FAILURE_SECONDS = 3.5
+# How long an exiting process waits for its run to reach a step and save.
+_PARTING_SECONDS = 600.0
 _STOPPED_CODE = 130
 _OUTCOMES: dict[Status, Outcome] = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
@@ -62,6 +66,8 @@ class Run:
         self._loading = threading.Lock()
         self._exit_code: int | None = None
         self._done = threading.Event()
+        self._pid = os.getpid()
+        atexit.register(self._save_before_exit)
         self._show("open", self)
         threading.Thread(target=self._see_through, name="mylib-run", daemon=True).start()
 
@@ -146,6 +152,15 @@ class Run:
     def __repr__(self) -> str:
         return f"<mylib.Run {self.status} at step {self._progress.facts.step}>"
 
+    def _save_before_exit(self) -> None:
+        """The ranks end with this process, and would lose all since their last checkpoint."""
+        started = self._progress.facts.started
+        has_folder = started is not None and (started.config.get("checkpoint") or {}).get("dir")
+        if has_folder and os.getpid() == self._pid and not self.done:
+            _log.warning("Python is exiting, so the run stops and saves. Interrupt to kill it.")
+            self.stop()
+            self.wait(_PARTING_SECONDS)
+
     def _see_through(self) -> None:
         try:
             attempt = self._attempt()
@@ -160,6 +175,7 @@ class Run:
             self._job.parcel.close()
             self._show("close", self.snapshot())
             self._done.set()
+            atexit.unregister(self._save_before_exit)
 
     def _attempt(self) -> Attempt:
         job, backend = self._job, self._job.backend

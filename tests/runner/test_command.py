@@ -108,3 +108,17 @@ def test_a_signal_to_the_launcher_reaches_every_rank(script, tmp_path, sent):
     assert launcher.returncode == -sent
     assert len(list(tmp_path.glob("saved*"))) == (2 if sent == signal.SIGTERM else 0)
     eventually(lambda: all(is_gone(int(p.name.split("-")[1])) for p in tmp_path.glob("pid*")))
+
+
+def test_a_script_that_leaves_its_run_going_saves_before_it_exits():
+    script = f"""
+import sys
+sys.path.append({str(ROOT)!r})
+import mylib
+from tests.runner import jobs
+run = mylib.launch(jobs.until_stopped, ({{"checkpoint": {{"dir": "saves"}}}},), nproc=1, wait=False)
+jobs.eventually(lambda: run.snapshot().step)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert "Last checkpoint: saves/" in done.stderr
