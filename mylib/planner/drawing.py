@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from mylib.config.memory import PLACES, Part, Place
+from mylib.tracking.redact import redact
 
 if TYPE_CHECKING:
     from mylib.planner.result import Option, Plan
@@ -39,7 +40,7 @@ def as_text(plan: "Plan") -> str:
         lines.append(" ".join([option.label.ljust(left), *bars]).rstrip())
     key = ", ".join(f"{character} {kind}" for kind, (character, _) in _KINDS.items())
     lines += [f"{key}; > is more than there is", "", *_closing(plan, unit, divisor)]
-    return "\n".join([*lines, *([json.dumps(plan.settings)] if plan.settings else [])])
+    return "\n".join([*lines, *([json.dumps(redact(plan.settings))] if plan.settings else [])])
 
 
 def as_html(plan: "Plan") -> str:
@@ -56,7 +57,8 @@ def as_html(plan: "Plan") -> str:
             + "".join(f'<td style="text-align:right">{cell}</td>' for cell in cells)
         )
     key = " ".join(f'<span style="color:{c}">■</span> {kind}' for kind, (_, c) in _KINDS.items())
-    config = f"<pre>{escape(json.dumps(plan.settings, indent=2))}</pre>" if plan.settings else ""
+    settings = escape(json.dumps(redact(plan.settings), indent=2))
+    config = f"<pre>{settings}</pre>" if plan.settings else ""
     return (
         f"<div><p>{'<br>'.join(map(escape, _heading(plan)))}</p>"
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
