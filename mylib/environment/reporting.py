@@ -1,12 +1,14 @@
 """The report, and its three forms: text, HTML and JSON. Each gives the verdict first."""
 
 import html
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from mylib.environment.planning import Plan
 from mylib.environment.verification import KEPT
+from mylib.redaction import redact_text
 
 _FORMAT = 1
 _OP_STATUSES = {
@@ -34,7 +36,7 @@ class Report:
     @property
     def verdict(self) -> str:
         if not self.ok:
-            return " ".join(filter(None, ["Not ready:", self.problems[0], self.fix]))
+            return redact_text(" ".join(filter(None, ["Not ready:", self.problems[0], self.fix])))
         torch, devices = self.facts["torch"], self.facts["devices"]
         usable = torch["cuda"] or torch["hip"]
         count = len(devices) if usable else 0
@@ -47,15 +49,15 @@ class Report:
             "format": _FORMAT,
             "ok": self.ok,
             "verdict": self.verdict,
-            "problems": list(self.problems),
+            "problems": list(map(redact_text, self.problems)),
             "fix": self.fix,
-            "notes": list(self.notes),
+            "notes": list(map(redact_text, self.notes)),
             "plan": [{"name": each.name, "old": each.old, "new": each.new} for each in changes],
-            **self.facts,
+            **json.loads(json.dumps(self.facts), object_hook=_without_secrets),
         }
 
     def __str__(self) -> str:
-        rows = list(self._rows())
+        rows = [(label, redact_text(text)) for label, text in self._rows()]
         width = max(len(label) for label, _ in rows)
         indent = "\n" + " " * (width + 4)
         lines = [f"  {label:<{width}}  {indent.join(text.splitlines())}" for label, text in rows]
@@ -67,7 +69,7 @@ class Report:
         cell = "text-align:left;vertical-align:top;white-space:pre-wrap;padding:2px 12px 2px 0"
         rows = "".join(
             f'<tr><th scope="row" style="{cell}">{html.escape(label)}</th>'
-            f'<td style="{cell}">{html.escape(text)}</td></tr>'
+            f'<td style="{cell}">{html.escape(redact_text(text))}</td></tr>'
             for label, text in self._rows()
         )
         bar = f"border-left:4px solid {'#2e8540' if self.ok else '#d04437'};padding:4px 8px"
@@ -142,3 +144,9 @@ def _join(separator: str, *parts: str | None) -> str:
 
 def _size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def _without_secrets(facts: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: redact_text(fact) if isinstance(fact, str) else fact for key, fact in facts.items()
+    }

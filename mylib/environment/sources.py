@@ -13,15 +13,16 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from mylib.errors import ProfileError
+from mylib.redaction import redact_text
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
 
 
 def redact(text: str) -> str:
-    """Hide the user, password and query string of every URL in `text`."""
+    """Hide the user, password and query string of every URL in `text`, and any other secret."""
     text = re.sub(r"(?<=://)[^/\s]+@", "****@", text)
     text = re.sub(r"(?<=://)[^/\s:@]+:(?!\d+(/|$))[^\s@]*@", "****@", text)  # a password with a /
-    return re.sub(r"(://[^\s?]+\?)[^\s)`'\"]+", r"\1****", text)
+    return redact_text(re.sub(r"(://[^\s?]+\?)[^\s)`'\"]+", r"\1****", text))
 
 
 @dataclass(frozen=True, repr=False)  # a repr would show credentials

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mylib.errors import RunFailed
+from mylib.redaction import redact_text
 from mylib.runner import wire
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -24,8 +25,8 @@ class Cause:
     code: int = 1
 
     def error(self) -> RunFailed:
-        message = f"{self.summary}\n\n{self.traceback}".rstrip()
-        return RunFailed(message, self.rank, self.traceback)
+        summary, traceback = redact_text(self.summary), redact_text(self.traceback)
+        return RunFailed(f"{summary}\n\n{traceback}".rstrip(), self.rank, traceback)
 
 
 def raised(ended: wire.Ended) -> Cause:
@@ -89,4 +90,4 @@ def main_stack(dump: str) -> str:
             lines.append(f'  File "{file}", line {number}, in {function}')
             if source := linecache.getline(file, int(number)).strip():
                 lines.append(f"    {source}")
-    return "\n".join(lines) or "  (in mylib's launcher)"
+    return redact_text("\n".join(lines)) or "  (in mylib's launcher)"

@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from mylib import events
+from mylib.redaction import redact_text, remember
 from mylib.runner.view import Point, RankView, Snapshot
+from mylib.tracking.redact import redact
 
 POINTS = 1024
 LOG_LINES = 200
@@ -58,16 +60,22 @@ class Log:
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=LOG_LINES)
         self._unfinished = ""
+        self._redacted: tuple[str, ...] | None = ()
 
     def write(self, text: str) -> None:
+        self._redacted = None
         *lines, last = (self._unfinished + text).split("\n")
         self._lines.extend(_as_shown(line) for line in lines[-LOG_LINES:])
         redrawn_from = last.rstrip("\r").rfind("\r") + 1
         self._unfinished = last[redrawn_from:][:_LINE_LENGTH]
 
     def lines(self) -> tuple[str, ...]:
-        last = _as_shown(self._unfinished)
-        return (*self._lines, last)[-LOG_LINES:] if last else tuple(self._lines)
+        """Without secrets, as they are saved with the notebook."""
+        if self._redacted is None:
+            last = _as_shown(self._unfinished)
+            lines = (*self._lines, last)[-LOG_LINES:] if last else tuple(self._lines)
+            self._redacted = tuple(redact_text("\n".join(lines)).split("\n")) if lines else ()
+        return self._redacted
 
 
 def _as_shown(line: str) -> str:
@@ -104,7 +112,7 @@ class Progress:
             return replace(self._ranks[rank], log=self._logs[rank].lines())
 
     def notify(self, notice: str) -> None:
-        self.set(notices=(*self._facts.notices, notice)[-_MOST_NOTICES:])
+        self.set(notices=(*self._facts.notices, redact_text(notice))[-_MOST_NOTICES:])
 
     def write(self, rank: int, text: str) -> None:
         with self._lock:
@@ -132,7 +140,9 @@ class Progress:
             return
         if isinstance(event, events.Started):
             self._pace.clear()
-            self.set(started=event, total_steps=event.total_steps or self._facts.total_steps)
+            remember(event.config)
+            shown = replace(event, config=redact(event.config))
+            self.set(started=shown, total_steps=event.total_steps or self._facts.total_steps)
         elif isinstance(event, events.Saved):
             self.set(saved=event)
         elif isinstance(event, events.Resumed):

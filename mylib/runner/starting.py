@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 
 from mylib import environment
 from mylib.errors import MylibError
+from mylib.redaction import remember
 from mylib.runner import parcels, wire
 from mylib.runner.backends import Backend, Local
 from mylib.runner.run import Job, Run
@@ -57,6 +58,9 @@ def start_on(
         )
     if stall_timeout is not None and not stall_timeout > 0:
         raise MylibError(f"stall_timeout is {stall_timeout}: give seconds above 0, or None.")
+    for config in args:
+        if isinstance(config, dict):
+            remember(config)
     expected_torch = environment.expected_torch()
     surroundings = Surroundings.here()
     backend.variables.update(surroundings.variables())

@@ -3,6 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+from mylib.redaction import redact_text
 from mylib.runner.causes import describe_stacks
 from mylib.runner.view import Controls, Snapshot
 
@@ -50,7 +51,7 @@ class TerminalDisplay:
         if lines:
             self._clear_bar()
             encoding = sys.stdout.encoding or "utf-8"
-            whole = "".join(f"{prefix}{line}\n" for line in shown)
+            whole = redact_text("".join(f"{prefix}{line}\n" for line in shown))
             print(whole.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
     def close(self, snapshot: Snapshot) -> None:

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import IO, Any, Literal
 
 from mylib.events import Event
+from mylib.redaction import redact_text
 
 CONTACT_VARIABLE = "MYLIB_CONTACT"
 LOADING_VARIABLE = "MYLIB_LOADING"
@@ -104,6 +105,11 @@ class Ended:
     traceback: str = ""
     is_effect: bool = False
     code: int = 0
+
+    def __post_init__(self) -> None:
+        # Here, on the rank, since the launcher doesn't know the variables that a rank has set.
+        object.__setattr__(self, "error", redact_text(self.error))
+        object.__setattr__(self, "traceback", redact_text(self.traceback))
 
 
 # To a worker, besides `events.Request`.

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mylib.redaction import remember
+
 _BLOCK_KEYS = ("tracking_uri", "experiment", "run_name", "tags", "log_model")
 
 
@@ -27,7 +29,7 @@ class Surroundings:
     """What the calling process has set up in MLflow."""
 
     folder: Path
-    uri: str | None = None
+    uri: str | None = field(default=None, repr=False)
     experiment_name: str | None = None
     experiment_id: str | None = None
     active_run: str | None = None
@@ -56,9 +58,11 @@ class Surroundings:
             uri = mlflow.get_tracking_uri()
         elif on_databricks:
             uri = "databricks"
+        remember(uri)
         credentials: dict[str, str] = {}
         if uri and on_databricks and uri.startswith("databricks"):
             credentials, notebook_experiment = _ask_databricks(uri)
+            remember(credentials)
             experiment = experiment or (None if name else notebook_experiment)
         return cls(Path.cwd(), uri, name, experiment, run, credentials)
 

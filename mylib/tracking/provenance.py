@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from mylib import environment
-from mylib.tracking.redact import redact, redact_text
+from mylib.redaction import redact_text
+from mylib.tracking.redact import redact
 
 
 def describe_environment(artifacts: Path) -> None:

@@ -19,9 +19,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from mylib.errors import MylibError
+from mylib.redaction import MASK, redact_text
 from mylib.tracking.journal import Journal
 from mylib.tracking.provenance import describe_environment
-from mylib.tracking.redact import MASK, redact_text
 from mylib.tracking.store import Store, directions
 from mylib.tracking.tracker import PENDING, Delivery
 
@@ -36,7 +36,10 @@ class Sender:
     def __init__(self, journal: Journal, uri: str | None = None) -> None:
         self._journal = journal
         self._job, destination = journal.header()
-        self._to = replace(destination, uri=uri or destination.uri)
+        # The journal keeps no password, and one on a command line shows in `ps`.
+        ambient = os.environ.get("MLFLOW_TRACKING_URI", "")
+        kept = ambient if redact_text(ambient) == destination.uri else destination.uri
+        self._to = replace(destination, uri=uri or kept)
         self._offset, self._run_id = journal.progress()
         self._store: Store | None = None
         self._uploaded: set[Path] = set()
@@ -80,8 +83,8 @@ class Sender:
     def connect(self) -> Store:
         if MASK in self._to.uri:
             raise MylibError(
-                f"the credentials in {self._to.uri} weren't kept: give the whole address with "
-                "--tracking-uri"
+                f"the credentials in {self._to.uri} weren't kept: give the whole address in "
+                "MLFLOW_TRACKING_URI, or with --tracking-uri"
             )
         self._store = self._store or Store(self._to, locks=self._journal.folder.parent)
         return self._store

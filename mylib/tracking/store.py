@@ -18,10 +18,10 @@ from mlflow.exceptions import MlflowException
 
 from mylib import __version__
 from mylib.errors import MylibError
+from mylib.redaction import redact_text
 from mylib.tracking import limits
 from mylib.tracking.destination import Destination
 from mylib.tracking.journal import Record
-from mylib.tracking.redact import redact_text
 from mylib.tracking.tracker import PENDING
 
 _JOB_TAG = "mylib.job"

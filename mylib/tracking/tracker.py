@@ -15,9 +15,10 @@ from typing import IO, Literal
 
 from mylib.events import Event, Logged, Resumed, Started, Stepped
 from mylib.processes import python_command
+from mylib.redaction import redact_text, remember
 from mylib.tracking.destination import Surroundings, choose, is_local, is_switched_off
 from mylib.tracking.journal import Journal, Record
-from mylib.tracking.redact import redact, redact_text
+from mylib.tracking.redact import redact
 
 Outcome = Literal["FINISHED", "FAILED", "KILLED"]
 # MLflow picks run ids, so a checkpoint saved before the server answers names its run by the job.
@@ -110,6 +111,7 @@ class Tracker:
 
     def end(self, outcome: Outcome, reason: str = "") -> None:
         self._ended.set()
+        self._write()  # The config may yet be waiting, with secrets that the reason quotes.
         self._write({"status": outcome, "reason": redact_text(reason), "time": _now()})
 
     def wait(self, seconds: float | None = None, go_on: Callable[[], bool] = lambda: True) -> None:
@@ -161,6 +163,7 @@ class Tracker:
         block = event.config.get("mlflow") or {}
         if self._journal is None and is_switched_off(block):
             return
+        remember(event.config)
         config = redact(event.config)
         if self._journal is None:
             destination = choose(block, self._surroundings)
