@@ -23,7 +23,6 @@ class HfEngine(DeepSpeedEngine):
         self.trained_parameters = {id(each) for each, spec in specs if spec.group is not None}
         if self.zero_optimization_partition_weights():
             serve_whole(model)
-        self.layer_inputs = precision.layer_inputs(model)
         self._casts: list[RemovableHandle] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ loss gets the logits in fp32.
 """
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,18 +17,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 _16_BITS = (torch.bfloat16, torch.float16)
+# transformers' names for images, sound and embeddings.
+_MEDIA = re.compile(r"pixel_values|input_features$|input_values$|inputs_embeds$")
 
 
-def layer_inputs(model: nn.Module) -> frozenset[str]:
-    """The arguments known to go into layers: the first, and those of transformers' own models."""
-    inner: Any = model
-    if hasattr(inner, "peft_config") and hasattr(type(inner), "get_base_model"):
-        inner = inner.get_base_model()
-    names = list(inspect.signature(inner.forward).parameters)[:1]
-    for kind in type(inner).__mro__:
-        if kind.__module__.startswith("transformers.") and "forward" in vars(kind):
-            names += inspect.signature(vars(kind)["forward"]).parameters
-    return frozenset(name for name in names if "label" not in name and "target" not in name)
+def is_layer_input(name: str, model: nn.Module) -> bool:
+    """Whether this entry of a batch is known to go straight into the model's first layers."""
+    first = next(iter(inspect.signature(model.forward).parameters), None)
+    return name in (first, getattr(model, "main_input_name", None)) or bool(_MEDIA.search(name))
 
 
 def has_wide_floats(value: Any, dtype: torch.dtype) -> bool:

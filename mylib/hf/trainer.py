@@ -21,7 +21,7 @@ from mylib.events import Request
 from mylib.hf.accelerator import Accelerator, EngineOptimizer
 from mylib.hf.arguments import adopt, training_config
 from mylib.hf.filling import Setting, fill, model_settings, run_settings, trainer_settings
-from mylib.hf.precision import has_wide_floats, widen_outputs
+from mylib.hf.precision import has_wide_floats, is_layer_input, widen_outputs
 from mylib.hf.saving import Saving
 from mylib.optim.factory import build_optimizer, build_scheduler
 
@@ -117,10 +117,11 @@ class TrainerMixin(Saving):
         inputs = super()._prepare_inputs(inputs)
         if self.engine is None or (dtype := self.engine.state.settings.dtype) is None:
             return inputs
-        # The rest may be for the loss alone, as DPO's reference log-probabilities are.
-        for name in self.engine.layer_inputs.difference(self.label_names).intersection(inputs):
-            if isinstance(inputs[name], Tensor) and inputs[name].is_floating_point():
-                inputs[name] = inputs[name].to(dtype)
+        for name, value in inputs.items():
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            # The rest may be for the loss alone, as DPO's reference log-probabilities are.
+            if is_float and name not in self.label_names and is_layer_input(name, self.model):
+                inputs[name] = value.to(dtype)
         if has_wide_floats(inputs, dtype):
             self.engine.cast_at_layers()  # For a compute_loss that calls the model's parts.
         return inputs
