@@ -2,6 +2,8 @@
 
 import os
 import stat
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -21,3 +23,10 @@ def make_private(folder: Path) -> None:
     if not is_own(folder):
         raise PermissionError("it belongs to another user, or others can write to it")
     folder.chmod(0o700)
+
+
+def hide_torchs_cache() -> None:
+    """torch keeps compiled models in the temporary folder, where it lets every user read them."""
+    with suppress(OSError):
+        for folder in filter(is_own, Path(tempfile.gettempdir()).glob("torchinductor_*")):
+            folder.chmod(0o700)

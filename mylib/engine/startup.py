@@ -1,5 +1,6 @@
 """Getting a process ready for an engine: the ranks, their torch, threads and kernels."""
 
+import atexit
 import json
 import os
 
@@ -8,10 +9,14 @@ import torch
 from mylib import environment, ops
 from mylib.comm import Group, group_for, local_device
 from mylib.config import ResolvedConfig
+from mylib.private_folders import hide_torchs_cache
 from mylib.processes import usable_cores
 
 
 def open_group() -> Group:
+    hide_torchs_cache()
+    atexit.unregister(hide_torchs_cache)
+    atexit.register(hide_torchs_cache)  # torch makes the folder only once its compiler is imported.
     group = group_for(local_device())
     if group.device.type == "cuda":
         torch.cuda.set_device(group.device)

@@ -7,6 +7,7 @@ import stat
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -68,6 +69,7 @@ def test_ordinary_text_is_left_as_it_is(text, monkeypatch):
     ("name", "value"),
     [
         ("PGPASSWORD", SECRET),
+        ("DB_PASS", SECRET),
         ("AZURE_STORAGE_KEY", SECRET),
         ("AWS_SECRET_ACCESS_KEY", f"/{SECRET}"),
         ("PIP_INDEX_URL", URI),
@@ -212,3 +214,15 @@ def test_the_ranks_socket_is_private_and_leaves_nothing(monkeypatch, tmp_path):
             assert isinstance(answering.getsockname(), str), "an abstract address is bytes"
     listener.close()
     assert not any(shared.iterdir())
+
+
+def test_an_engine_closes_torchs_compile_cache_to_other_users(ranks, tmp_path):
+    from tests.runner import training
+
+    def train():
+        with mock.patch("tempfile.tempdir", str(tmp_path)):
+            training.train(0)
+
+    (tmp_path / "torchinductor_ann").mkdir(mode=0o755)
+    ranks(2, train)
+    assert [mode_of(path) for path in tmp_path.iterdir()] == [0o700]
