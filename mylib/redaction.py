@@ -14,17 +14,17 @@ from urllib.parse import unquote
 
 MASK = "***"
 
-_PASSWORD = r"[a-z]*(password|passwd|passphrase)|pwd|pass"
+_PASSWORD = r"[a-z]*(password|passwd|passphrase)|pwd|(?<=_)pass$"
 _SECRET_WORD = re.compile(
     rf"(^|_)({_PASSWORD}|(api|access|auth)?token|secrets?|credentials?|authorization|auth|sas|sig"
-    r"|signature|pat|connection_string"
+    r"|signature|(?<=_)pat$|connection_string"
     r"|(api|access|private|account|license|storage|subscription|encryption|wandb)_?key)(_|$)"
 )
 # These name a secret's kind or place, or a tokenizer's own tokens.
 _HARMLESS_NAME = re.compile(
     r"_(type|mode|method|file|path|dir|url|uri|sock|ids?|index|name|count|length)$"
     r"|(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|next|per|image|video|audio)_token"
-    r"|(^|_)(forward|backward|first|second|single|multi|two)_pass|^pass_"
+    r"|(^|_)(forward|backward|first|second|single|multi|two)_pass"
 )
 # The second form is for a password that holds a slash.
 _URL_USER = re.compile(
@@ -46,6 +46,8 @@ _KNOWN_TOKEN = re.compile(
 # Masking a shorter value, or a switch's, wherever it appears would garble ordinary text.
 _SHORTEST_SECRET = 6
 _SWITCHES = frozenset({"enabled", "disabled", "default", "required", "optional"})
+# A longer list or dict is data, in which "token" is an ordinary word.
+_MOST_SETTINGS = 500
 
 _remembered: set[str] = set()
 
@@ -62,10 +64,12 @@ def remember(value: object, name: str = "", depth: int = 8) -> None:
     """From now on, mask the secrets of this config or command line wherever they turn up."""
     if isinstance(value, str):
         _remembered.update(_secrets_of([(name, value)]))
-    elif isinstance(value, dict) and depth:
+    elif not depth or (isinstance(value, dict | list | tuple) and len(value) > _MOST_SETTINGS):
+        return
+    elif isinstance(value, dict):
         for key, item in value.items():
             remember(item, name if is_secret_name(name) else str(key), depth - 1)
-    elif isinstance(value, list | tuple) and depth:
+    elif isinstance(value, list | tuple):
         _remembered.update(_secrets_of(_flags([word for word in value if isinstance(word, str)])))
         for item in value:
             remember(item, name, depth - 1)

@@ -58,9 +58,8 @@ def start_on(
         )
     if stall_timeout is not None and not stall_timeout > 0:
         raise MylibError(f"stall_timeout is {stall_timeout}: give seconds above 0, or None.")
-    for config in args:
-        if isinstance(config, dict):
-            remember(config)
+    for given in args:  # A config, or an object such as TrainingArguments.
+        remember(given if isinstance(given, dict) else getattr(given, "__dict__", None))
     expected_torch = environment.expected_torch()
     surroundings = Surroundings.here()
     backend.variables.update(surroundings.variables())
