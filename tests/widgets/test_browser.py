@@ -143,6 +143,14 @@ def test_change_the_stage_start_watch_stop_and_resume(open_notebook, expect):
     expect(status).to_have_text("Stopped")
     assert len(list(notebook.path.parent.glob("saves/global_step*"))) == 2
 
+    expect(panel.get_by_role("button", name="Start over")).to_be_hidden()
+    panel.get_by_role("button", name="Start", exact=True).dblclick(delay=100)
+    expect(panel.get_by_role("button", name="Start over")).to_be_visible()
+    photograph(panel, "start-over")
+    expect(status).to_have_text("Stopped")
+    click("Cancel")
+    expect(panel.get_by_role("button", name="Start over")).to_be_hidden()
+
     panel.get_by_text("Configure", exact=True).click()
     photograph(panel, "configure-dark")
     panel.get_by_text("Environment", exact=True).click()
