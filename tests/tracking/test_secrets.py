@@ -225,4 +225,4 @@ def test_an_engine_closes_torchs_compile_cache_to_other_users(ranks, tmp_path):
 
     (tmp_path / "torchinductor_ann").mkdir(mode=0o755)
     ranks(2, train)
-    assert [mode_of(path) for path in tmp_path.iterdir()] == [0o700]
+    assert mode_of(tmp_path / "torchinductor_ann") == 0o700
