@@ -19,7 +19,7 @@ _GPUS_A_TASK = "spark.task.resource.gpu.amount"
 _GPUS_AN_EXECUTOR = "spark.executor.resource.gpu.amount"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ONE_GPU_A_TASK = f"Set {_GPUS_A_TASK} to 1 in the cluster's Spark config, and restart the cluster."
-_OR_ON_CPUS = f"To train on the CPUs, set {_VISIBLE} to an empty string before launching."
+_OR_ON_CPUS = f"To train on the CPUs, set spark.executorEnv.{_VISIBLE} to an empty string."
 # Before this, TorchDistributor starts one rank a task and waits for one a GPU (SPARK-41916).
 _SEVERAL_GPUS_SINCE = (4, 2)
 _WIND_DOWN_SECONDS = 1.0
@@ -35,8 +35,8 @@ class Spark:
     def __init__(self, nproc: int | None) -> None:
         self._session = _active_session()
         self.variables = {k: v for k, v in os.environ.items() if k.startswith("MYLIB_")}
-        hidden = (os.environ.get(_VISIBLE), self._setting(f"spark.executorEnv.{_VISIBLE}", "all"))
-        self._wants_cpus = "" in hidden
+        # This process's own variable says nothing of the executors: it may only spare the driver.
+        self._wants_cpus = self._setting(f"spark.executorEnv.{_VISIBLE}", "all") == ""
         self._gpus_a_task = self._count_gpus_a_task()
         self.ranks = range(nproc or self._count_ranks())
         if len(self.ranks) % (self._gpus_a_task or 1):

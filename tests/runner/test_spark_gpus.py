@@ -16,7 +16,7 @@ TASK, EXECUTOR = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.
 @pytest.fixture
 def cluster(monkeypatch):
     """Makes a session with two executors and these settings the active one."""
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # The driver's, which excuses nothing.
 
     def activate(settings, version="4.0.0"):
         session = mock.Mock(conf={"spark.driver.host": "127.0.0.1"} | settings)
@@ -43,7 +43,7 @@ def test_settings_that_would_leave_the_gpus_idle_or_hang_are_refused(cluster, se
         mylib.launch(print, backend="spark")
 
 
-def test_there_is_a_rank_for_each_gpu_that_tasks_can_have(cluster, monkeypatch):
+def test_there_is_a_rank_for_each_gpu_that_tasks_can_have(cluster):
     def count(settings, version="4.0.0"):
         cluster(settings, version)
         return len(spark.Spark(None).ranks)
@@ -54,8 +54,6 @@ def test_there_is_a_rank_for_each_gpu_that_tasks_can_have(cluster, monkeypatch):
     with pytest.raises(mylib.MylibError, match=r"nproc is 3.*Give a multiple"):
         spark.Spark(3)
     assert count({EXECUTOR: "4", "spark.executorEnv.CUDA_VISIBLE_DEVICES": ""}) == 2
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert count({EXECUTOR: "4", TASK: "0.25"}) == 2
 
 
 def test_an_executor_refuses_to_pass_over_gpus_that_spark_doesnt_know(cluster, monkeypatch):
