@@ -2,13 +2,18 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.utils import dlpack
+from torch.utils.data._utils.worker import _worker_loop
+from torch.utils.hooks import RemovableHandle
 
 # Before 2.8 a collective's tensors stay reserved until the GPU has got that far, however far ahead
 # the host is. With this, which a group reads as it is made, they are free once it is waited for.
@@ -17,6 +22,11 @@ NCCL_VARIABLES = {"TORCH_NCCL_AVOID_RECORD_STREAMS": "1"} if torch.__version__ <
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def process_groups() -> dict[Any, Any]:
+    """Every group of this process, with its store."""
+    return dict(dist.distributed_c10d._world.pg_map)
 
 
 def collectives_started() -> dict[str, int]:
@@ -41,6 +51,23 @@ def start_reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.Pr
 def abort_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
     backend: Any = group._get_backend(device)
     (getattr(backend, "abort", None) or backend._shutdown)()  # Its name before 2.6.
+
+
+def set_up_loader_workers(setup: Callable[[], None]) -> None:
+    """Has every later DataLoader worker call `setup`, once torch has set its signal handlers."""
+
+    def set_handlers() -> None:
+        torch._C._set_worker_signal_handlers()
+        setup()
+
+    loading: Any = torch.utils.data._utils
+    loading.signal_handling._set_worker_signal_handlers = set_handlers
+    loading.worker._worker_loop = partial(_run_loader_worker, setup)
+
+
+def _run_loader_worker(setup: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+    set_up_loader_workers(setup)  # A spawned worker has imported torch afresh.
+    _worker_loop(*args, **kwargs)
 
 
 def in_backward() -> bool:
@@ -108,12 +135,29 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a storage of its own, whose users are counted apart."""
-    return torch.from_dlpack(torch._C._to_dlpack(tensor))
+    return dlpack.from_dlpack(torch._C._to_dlpack(tensor))
 
 
 def edit_count(tensor: torch.Tensor) -> int:
     """Grows with each in-place operation, except those made through `.data`."""
     return tensor._version
+
+
+class SharedPreHook:
+    """A forward pre-hook with one key on every module, so that they can share a compiled graph."""
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook, self._key = hook, RemovableHandle(OrderedDict()).id
+
+    def prepend_to(self, module: torch.nn.Module) -> None:
+        module._forward_pre_hooks[self._key] = self._hook
+        cast(Any, module._forward_pre_hooks).move_to_end(self._key, last=False)
+
+    def is_on(self, module: torch.nn.Module) -> bool:
+        return self._key in module._forward_pre_hooks
+
+    def remove_from(self, module: torch.nn.Module) -> None:
+        module._forward_pre_hooks.pop(self._key, None)
 
 
 def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., Any]:

@@ -3,21 +3,22 @@
 import logging
 import os
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from mylib import events
-from mylib.checkpoint import flushing, folder, together
+from mylib.checkpoint import folder, together
 from mylib.checkpoint.exporting import write_state_dict
 from mylib.checkpoint.folder import Folder, Save
-from mylib.checkpoint.together import Until
 from mylib.config.memory import Machine
-from mylib.engine import snapshot
+from mylib.engine import exit_status, snapshot
+from mylib.engine.hyperparameters import Hyperparameters
+from mylib.engine.ownership import Ownership
 from mylib.engine.preemption import watch
 from mylib.engine.restoring import Restoration, Wanted
 from mylib.errors import CheckpointError
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("mylib")
 
+# The background save of each group of ranks. Any engine raises its failure, as the one that began
+# it may have been dropped.
+_unsettled: dict[together.Peers, together.Saving] = {}
+os.register_at_fork(after_in_child=_unsettled.clear)
+
 
 class Saver:
     """Every rank calls each method at the same point, except `close`."""
@@ -35,31 +41,49 @@ class Saver:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._config = engine.config.checkpoint
-        self._unsettled: together.Saving | None = None
-        self._flushes: list[flushing.Flush] = []  # On rank 0.
+        self._ownership: Ownership | None = None
         self._saved_at = self._stepped_at = time.monotonic()
+        self._began = datetime.now(timezone.utc)
+        self._own_saves: set[datetime] = set()  # When those that it made or loaded were made.
+        self.initial = Hyperparameters.of(engine.optimizer, engine.lr_scheduler)
+        self.spared = 0  # The saves in checkpoint.dir up to this number are an earlier run's.
+        self.is_half_loaded = False
 
     def start(self) -> None:
+        exit_status.check_at_exit()
         if self._config.dir is None:
             return
-        together.check_writable(self._engine.group, self._config.dir)
+        engine, group, trains = self._engine, self._engine.group, self._engine.optimizer is not None
         # `launch` sets the variable when it restarts a run that has saved.
-        if self._config.resume or os.environ.get("MYLIB_RESUME") == "1":
-            self.load(missing_ok=True)
-        elif self._engine.group.rank == 0 and folder.saves(self._config.dir):
-            _log.warning(
-                "%s holds saves of an earlier run, which this run's may replace. Set "
-                "checkpoint.resume to go on from them, or checkpoint.dir to keep them.",
-                self._config.dir,
-            )
+        resumes = self._config.resume or (trains and os.environ.get("MYLIB_RESUME") == "1")
+        together.check_writable(group, self._config.dir)
+        top = folder.as_path(self._config.dir)
+
+        def take_folder() -> int:
+            if trains or resumes:
+                self._ownership = Ownership(engine, top, resumes)
+            return folder.last_number(top) if group.rank == 0 else 0
+
+        try:
+            self.spared = together.share(group, "the claim on checkpoint.dir", take_folder)[0]
+            if resumes:
+                self.load(missing_ok=True, by_itself=True)
+        except BaseException:
+            self._release_folder()  # A notebook keeps this engine alive, in the traceback.
+            raise
         self._saved_at = self._stepped_at = time.monotonic()
-        watch.add(self)
+        if trains:
+            watch.add(self)
+
+    def before_step(self) -> None:
+        if self._ownership is not None:
+            self._ownership.check(stepping=True)
 
     def due(self) -> Request:
         """What this rank wants at the end of the step that is about to be taken."""
         config = self._config
         # The next save starts by settling the last one, which tells every rank of its failure.
-        failed = any(each is not None and each.failed for each in (self._unsettled, *self._flushes))
+        failed = (saving := _unsettled.get(self._engine.group)) is not None and saving.failed
         if config.dir is None:
             return Request.SAVE if failed else Request.NONE
         now = time.monotonic()
@@ -74,24 +98,20 @@ class Saver:
         A trainer that keeps checkpoints of its own gives the function that makes one.
         """
         stops = Request.STOP in requests
-        if stops and (save is not None or self._config.dir is not None):
-            # An earlier failure, which was logged, must not cost the run its last save.
-            for earlier in (self.settle, self._check_flushes):
-                with watch.holding_back(), suppress(CheckpointError):
-                    earlier()
+        lost = self._settle_before_last_save() if stops and (save or self._config.dir) else None
         if save is not None:
             with watch.holding_back():
+                self.settle()
                 save()
-                self._check_flushes(wait=stops)
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
-            in_background = self._config.background and not stops
-            self._save(self._config.dir, until=Until.COPIED if in_background else Until.ON_DISK)
+            self._save(self._config.dir, background=self._config.background and not stops)
         else:
             self.settle()
-            self._check_flushes()
             if not stops and self._engine.group.rank == 0:
                 _log.warning("Nothing was saved, as the config has no checkpoint.dir.")
+        if lost is not None:
+            raise lost
         events.has_stopped |= stops
         if stops and watch.signalled:
             watch.terminate()
@@ -104,17 +124,11 @@ class Saver:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
         *,
-        wait: bool | Literal["disk"] = True,
+        wait: bool | str = True,
     ) -> Path:
-        top, until = self._folder(save_dir, "save_checkpoint"), _until(wait)
-        if self._engine.state.gradients.used.any():
-            warnings.warn(
-                "A checkpoint holds no gradients, so a run resumed from this one misses the "
-                "micro-batches since the last optimizer step. Save after the step() that updates.",
-                stacklevel=3,
-            )
+        top = self._folder(save_dir, "save_checkpoint")
         return self._save(
-            top, tag, client_state, save_latest, exclude_frozen_parameters, until=until
+            top, tag, client_state, save_latest, exclude_frozen_parameters, background=not wait
         )
 
     def load(
@@ -127,8 +141,13 @@ class Saver:
         load_module_only: bool = False,
         *,
         missing_ok: bool = False,
+        by_itself: bool = False,
+        quietly: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Nothing changes until every rank has found that the save is whole and fits."""
+        """Nothing changes until every rank has found that the save is whole and fits.
+
+        A trainer that applies the user's changes itself, and says so, loads `quietly`.
+        """
         engine, group = self._engine, self._engine.group
         top = self._folder(load_dir, "load_checkpoint")
         self.settle()
@@ -140,18 +159,28 @@ class Saver:
             optimizer=load_optimizer_states and not load_module_only,
             schedule=load_lr_scheduler_states and not load_module_only,
             progress=not load_module_only,
+            changes=by_itself or (not quietly and self._follows_config()),
         )
         with closing(reader):
             restoration = together.agree(
                 group, "the matching of a checkpoint", lambda: Restoration(engine, reader, wanted)
             )
+            self.is_half_loaded = True
             restoration.apply()
+            self.is_half_loaded = False
         path = str(reader.save.path)
+        self._own_saves.add(reader.manifest.summary.created)
+        if wanted.progress and self._is_configured_folder(reader.save.path.parent.parent):
+            self.spared = restoration.spared
         if wanted.progress:
             run_id = reader.manifest.summary.mlflow_run_id
             events.emit(events.Resumed(group.rank, engine.global_steps, path, run_id))
-        if group.rank == 0:
-            _log.info("Loaded step %d from %s.", reader.save.step, path)
+        if group.rank == 0 and not quietly:
+            step, changes = reader.save.step, restoration.changes
+            if by_itself or (changes and wanted.changes):
+                announce_resume(step, path, changes)
+            else:
+                _announce_load(step, path, changes)
         return path, restoration.client_state
 
     def save_16bit_model(
@@ -161,6 +190,7 @@ class Saver:
         exclude_frozen_parameters: bool = False,
     ) -> Path:
         engine = self._engine
+        self.settle()
         path = together.agree(
             engine.group, "save_16bit_model", lambda: folder.as_path(save_dir) / save_filename
         )
@@ -174,18 +204,57 @@ class Saver:
 
     def settle(self) -> None:
         """Waits for the background save, if there is one, and raises its error on every rank."""
-        saving, self._unsettled = self._unsettled, None
-        if saving is not None:
+        if saving := _unsettled.pop(self._engine.group, None):
             saving.settle()
 
     def close(self) -> None:
-        saving, self._unsettled = self._unsettled, None
         try:
-            if saving is not None:
+            if saving := _unsettled.pop(self._engine.group, None):
                 saving.settle_alone()
-            self._end_flushes(wait=True)
         finally:
+            self._release_folder()
             watch.remove(self)
+
+    def _release_folder(self) -> None:
+        if self._ownership is not None:
+            self._ownership.release()
+
+    def _follows_config(self) -> bool:
+        """Whether the config decides the optimizer's options, and no scheduler of the script's."""
+        engine = self._engine
+        if engine.optimizer is None or engine.config.optimizer is None:
+            return False
+        is_scheduled = "initial_lr" in engine.optimizer.param_groups[0]
+        return engine.lr_scheduler is not None or not is_scheduled
+
+    def _check_follows(self, last: Save) -> None:
+        """A save that appeared while this engine was running is that of one running beside it."""
+        made = folder.manifest_of(last).summary.created
+        if made not in self._own_saves and self._began <= made <= datetime.now(timezone.utc):
+            raise folder.in_use(last.path.parents[1], f"saved {last.path} while this one ran")
+
+    def _settle_before_last_save(self) -> CheckpointError | None:
+        """A failed background save must not cost a run that is stopping its last save too.
+
+        Returns the error to raise afterwards, unless that save makes up for the failed one.
+        """
+        if (saving := _unsettled.get(self._engine.group)) is None:
+            return None
+        try:
+            with watch.holding_back():
+                self.settle()
+        except CheckpointError as error:
+            top = saving.save.path.parents[1]
+            is_made_up = folder.is_step_tag(saving.save.tag) and self._is_own_folder(top)
+            return None if is_made_up else error
+        return None
+
+    def _is_configured_folder(self, top: Folder) -> bool:
+        return self._config.dir is not None and _same_folder(top, self._config.dir)
+
+    def _is_own_folder(self, top: Folder) -> bool:
+        """Whether the rest of the config's `checkpoint` block applies there."""
+        return self._config.dir is None or self._is_configured_folder(top)
 
     def _save(
         self,
@@ -195,48 +264,38 @@ class Saver:
         latest: bool = True,
         exclude_frozen: bool = False,
         *,
-        until: Until,
+        background: bool,
     ) -> Path:
         engine, step = self._engine, self._engine.global_steps
-        is_ours = self._config.dir is not None and _same_folder(top, self._config.dir)
 
         def announce(save: Save) -> None:
             events.emit(events.Saved(0, step, str(save.path)))
 
+        if self._ownership is not None and self._is_configured_folder(top):
+            self._ownership.check()
         with watch.holding_back():
             self.settle()
             taken = snapshot.take(engine, client_state, latest, exclude_frozen)
-            self._check_flushes()
+            self._own_saves.add(taken.summary.created)
             saving = together.Saving(
                 engine.group,
                 top,
                 folder.step_tag(step) if tag is None else tag,
-                keep=self._config.keep if is_ours or self._config.dir is None else None,
-                until=until,
+                keep=self._config.keep if self._is_own_folder(top) else None,
+                spared=self.spared if self._is_configured_folder(top) else 0,
+                background=background,
+                check=self._check_follows,
                 on_commit=announce,
             )
-            memory = self._spare_memory() if until is Until.COPIED else 0
+            memory = self._spare_memory() if background else 0
             saving.write(taken.fill, taken.summary, taken.file_bytes, memory)
-            if until is Until.COPIED:
-                self._unsettled = saving
+            if background:
+                _unsettled[engine.group] = saving
             else:
                 saving.settle()
-            if saving.flush is not None:
-                self._flushes.append(saving.flush)
-                events.loose_ends.add(saving.flush.wait)
-        if is_ours and latest:
+        if latest and self._is_own_folder(top):
             self._saved_at = time.monotonic()
         return saving.save.path
-
-    def _check_flushes(self, wait: bool = False) -> None:
-        together.share(self._engine.group, "the flush of a save", lambda: self._end_flushes(wait))
-
-    def _end_flushes(self, wait: bool) -> None:
-        for flush in list(self._flushes):
-            if wait or flush.ended or len(self._flushes) >= flushing.MOST_AT_ONCE:
-                self._flushes.remove(flush)
-                events.loose_ends.discard(flush.wait)
-                flush.wait()
 
     def _folder(self, given: Folder | None, call: str) -> Folder:
         if (chosen := self._config.dir if given is None else given) is None:
@@ -254,10 +313,19 @@ class Saver:
         return int(max(0, min(psutil.virtual_memory().available // neighbours, within_limit)) // 2)
 
 
-def _until(wait: bool | str) -> Until:
-    if isinstance(wait, str) and wait != "disk":
-        raise CheckpointError(f"wait must be True, False or 'disk', not {wait!r}.")
-    return Until(wait if isinstance(wait, str) else bool(wait))
+def announce_resume(step: int, path: str, changes: list[str]) -> None:
+    """At a level that Python shows by default, as the user may have meant to start afresh."""
+    changed = f" Changed since then, and in effect: {'; '.join(changes)}." if changes else ""
+    _log.warning("Resumed from step %d, saved in %s.%s", step, path, changed)
+
+
+def _announce_load(step: int, path: str, overridden: list[str]) -> None:
+    loaded = f"Loaded step {step} from {path}."
+    if overridden:
+        ours = "; ".join(overridden)
+        _log.warning("%s As in torch, its options replace this program's, where %s.", loaded, ours)
+    else:
+        _log.info("%s", loaded)
 
 
 def _same_folder(one: Folder, other: Folder) -> bool:

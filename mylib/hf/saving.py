@@ -1,19 +1,24 @@
 """Trainer's saving and resuming. Its folders stay as they are, with the engine's save inside."""
 
 import copy
+import json
 import os
 import pickle
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
 from mylib import checkpoint, events
-from mylib.checkpoint import files
+from mylib.checkpoint import files, values
+from mylib.checkpoint.folder import manifest_of
 from mylib.engine import random_state
+from mylib.engine.hyperparameters import Changes, Hyperparameters
+from mylib.engine.redaction import encode_without_secrets
+from mylib.engine.saving import announce_resume
 from mylib.errors import CheckpointError
 from mylib.events import Request
 from mylib.hf.arguments import training_config
@@ -25,11 +30,14 @@ if TYPE_CHECKING:
 else:
     Stock = object  # The user's class supplies the real base.
 
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
+
 
 class Saving(Stock):
     args: Any
     engine: HfEngine | None = None
     _saved_step: int | None = None
+    _initial: Hyperparameters | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes whole weights, or an adapter. In stage 3, every rank must call it."""
@@ -40,6 +48,7 @@ class Saving(Stock):
             with weights_to_save(engine.state) as weights:
                 if self.args.should_save:
                     self._save(folder, state_dict=weights)
+                    _sync_model(Path(folder))
         if self.args.push_to_hub and not _internal_call:
             revision = getattr(self.args, "hub_revision", None)
             self.push_to_hub("Model save", **{"revision": revision} if revision else {})
@@ -47,7 +56,7 @@ class Saving(Stock):
 
     def _save(self, *args: Any, **options: Any) -> None:
         given = self.args
-        self.args = _picklable(given)
+        self.args = _without_secrets(_picklable(given))
         try:
             super()._save(*args, **options)
         finally:
@@ -93,17 +102,18 @@ class Saving(Stock):
             raise events.Stopped(f"Stopped on request after step {self.state.global_step}.")
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
-        with _syncing_before_rotation(self.state) if self.args.save_total_limit else nullcontext():
+        with _syncing_before_rotation(self.state):
             super()._save_checkpoint(*args, **options)
         self._saved_step = self.state.global_step
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.model_wrapped.save_checkpoint(
             output_dir,
-            client_state={"scheduler": self.lr_scheduler.state_dict()},
+            client_state={
+                "scheduler": self.lr_scheduler.state_dict(),
+                "initial": self._initial and vars(self._initial),
+            },
             exclude_frozen_parameters=has_adapter(self.model),
-            # Trainer is about to delete earlier saves.
-            wait="disk" if self.args.save_total_limit else True,
         )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -116,10 +126,20 @@ class Saving(Stock):
             )
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        if folder is not None:
-            _, client_state = self.model_wrapped.load_checkpoint(folder)
-            self.lr_scheduler.load_state_dict(client_state["scheduler"])
-            self._resumed_random_state = random_state.capture(self.model_wrapped.device)
+        engine, scheduler = self.model_wrapped, self.lr_scheduler
+        optimizer = engine.optimizer
+        self._initial = initial = Hyperparameters.of(optimizer, scheduler)
+        if folder is None:
+            return
+        _, client_state = engine.saver.load(folder, quietly=True)
+        self._resumed_random_state = random_state.capture(engine.device)
+        saved = Hyperparameters(
+            Hyperparameters.of(optimizer, None).groups, client_state["scheduler"]
+        )
+        changes = Changes(optimizer, scheduler, initial, saved, client_state.get("initial"))
+        changes.resumed().apply(optimizer, scheduler)
+        if engine.group.rank == 0:
+            announce_resume(engine.global_steps, folder, changes.descriptions)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The engine's save has it, and not as a pickle."""
@@ -128,6 +148,8 @@ class Saving(Stock):
         """Trainer asks for it after skipping the batches that were seen, which draws numbers."""
         if folder is not None:
             random_state.restore(self._resumed_random_state, self.model_wrapped.device)
+            # The saved state has brought back its own intervals for logs, evaluations and saves.
+            self.state.compute_steps(self.args, self.state.max_steps)
 
     def _load_best_model(self) -> None:
         engine = self.model_wrapped
@@ -140,19 +162,35 @@ class Saving(Stock):
 
 
 def _newest_in(folder: Path) -> str | None:
-    """Trainer writes its own state last, so a folder without that was cut short."""
-    complete = {
-        int(match[1]): str(path.parent)
-        for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.parent.name)) and path.stat().st_size
-    }
-    newest_first = (complete[step] for step in sorted(complete, reverse=True))
-    return next((each for each in newest_first if not _was_interrupted(each)), None)
+    """The one made last. One with a higher step may be left from a run that was started over."""
+    named = (each for each in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(each.name))
+    newest = max(filter(_is_complete, named), key=_made_at, default=None)
+    return None if newest is None else str(newest)
 
 
-def _was_interrupted(folder: str) -> bool:
-    """A power cut may spare Trainer's state and take the engine's."""
-    return bool(checkpoint.saves(folder)) and checkpoint.newest(folder) is None
+def _is_complete(folder: Path) -> bool:
+    """Trainer writes its own state last, so a folder without all of that was cut short."""
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    statuses = {save.status for save in checkpoint.saves(folder)}
+    return statuses != {"interrupted"}
+
+
+def _made_at(folder: Path) -> tuple[float, int]:
+    """A copy of the folder keeps the time in a manifest, and not a file's."""
+    step = int(folder.name.removeprefix("checkpoint-"))
+    for save in checkpoint.saves(folder):
+        if save.status == "complete":
+            return manifest_of(save).summary.created.timestamp(), step
+    return (folder / TRAINER_STATE_NAME).stat().st_mtime, step
+
+
+def _sync_model(folder: Path) -> None:
+    """peft puts each adapter but the first in a folder of its own."""
+    for each in {folder, *(config.parent for config in folder.glob("*/adapter_config.json"))}:
+        files.sync_files(each)
 
 
 @contextmanager
@@ -162,15 +200,26 @@ def _syncing_before_rotation(state: Any) -> Iterator[None]:
 
     def write_and_sync(path: str) -> None:
         write(path)
-        folder = Path(path).parent
-        for each in (*folder.iterdir(), folder, folder.parent):
-            files.sync_path(each)
+        _sync_model(Path(path).parent)
 
     state.save_to_json = write_and_sync
     try:
         yield
     finally:
         del state.save_to_json
+
+
+def _without_secrets(args: Any) -> Any:
+    """Trainer pickles its arguments into each folder, and they may hold the Hub's token."""
+    twin = copy.copy(args)
+    for name, value in vars(args).items():
+        if name.endswith("hub_token"):
+            vars(twin)[name] = None
+        elif type(value) in (str, list, dict):
+            with suppress(CheckpointError):  # It holds objects, such as enums, and no plain text.
+                encoded = encode_without_secrets({name: value}, "the training arguments")
+                vars(twin).update(values.decode(encoded.__getitem__))
+    return twin
 
 
 def _picklable(args: Any) -> Any:
