@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mylib.checkpoint import values
-from mylib.tracking.redact import MASK, is_secret_name, redact_text
+from mylib.redaction import MASK, is_secret_name, redact_text
 
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
 _FLAG = re.compile(r"(?<!\S)(--[\w-]+)([= ])([^\s-]\S*)")
