@@ -22,7 +22,7 @@ def network():
 
 def loss_of(model, step, rank):
     batch = torch.randn(4, 4, generator=torch.Generator().manual_seed(100 * step + rank))
-    return (model(batch) - batch.sum(1, keepdim=True)).square().mean()
+    return (model(batch).cpu() - batch.sum(1, keepdim=True)).square().mean()
 
 
 def train(steps, before_step=None, **extra):
