@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers.integrations import MLflowCallback
 
 from mylib import tracking
@@ -41,6 +42,7 @@ class TrainerMixin(Saving):
     _settled: ResolvedConfig | None = None
     # What an evaluation assumed when it made the optimizer, ahead of any training.
     _assumed: object = None
+    _early_move: RemovableHandle | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -102,7 +104,9 @@ class TrainerMixin(Saving):
             self.engine.log(_as_metrics(logs))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The engine does that, a shard at a time."""
+        """The engine does that, a shard at a time, unless the model is called before it starts."""
+        if device.type != "cpu" and self.engine is None:
+            self._early_move = model.register_forward_pre_hook(_join_inputs, with_kwargs=True)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         engine = self.engine
@@ -127,6 +131,8 @@ class TrainerMixin(Saving):
         return inputs
 
     def _start_engine(self) -> None:
+        if self._early_move is not None:
+            self._early_move.remove()
         if self.engine is not None and self.engine.module is not self.model:
             self.engine.destroy()
         widen_outputs(self.model)
@@ -186,6 +192,15 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """transformers' Seq2SeqTrainer, with the same arguments and methods."""
+
+
+def _join_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """TRL precomputes reference log-probabilities with the model, from batches on the GPU."""
+    inputs = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    device = next((each.device for each in inputs if each.device.type != "cpu"), None)
+    if device is not None and any(each.device.type == "cpu" for each in model.parameters()):
+        with torch.inference_mode(False):  # The weights are yet to be trained.
+            model.to(device)
 
 
 def _as_metrics(logs: Mapping[str, Any]) -> dict[str, float]:

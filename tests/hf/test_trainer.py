@@ -338,6 +338,21 @@ def test_bf16_rounds_a_float_only_on_its_way_into_a_layer(ranks, tmp_path, stage
     assert seen == {"prices": 257.0, "weights": 513.0, "output": torch.float32}
 
 
+@pytest.mark.gpu
+def test_the_model_takes_a_batch_on_the_gpu_before_training(ranks, tmp_path):
+    """As it must when TRL precomputes reference log-probabilities."""
+
+    def script(is_called_early):
+        trainer = trainer_for(zero(3), llama(), tmp_path, max_steps=2)
+        if is_called_early:
+            with torch.inference_mode():
+                trainer.model(torch.ones(1, 3, dtype=torch.long, device=trainer.args.device))
+        trainer.train()
+        return weights_of(trainer)
+
+    assert_close(on_ranks(ranks, 2, script, True), on_ranks(ranks, 2, script, False))
+
+
 def test_a_stock_trainer_refuses_mylibs_arguments(ranks, tmp_path):
     def script():
         import transformers
