@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 from mylib.console import attend
-from mylib.errors import MylibError
+from mylib.environment.allocation import read_task
+from mylib.errors import MylibError, RunFailed
 from mylib.runner import Run, count_ranks
 from mylib.runner.backends import LOOPBACK, Local, Nodes
 from mylib.runner.script import Script
@@ -16,7 +17,7 @@ from mylib.runner.starting import start_on
 from mylib.runner.terminal import TerminalDisplay
 
 _DEFAULT_PORT = 29500
-_SELECTION = re.compile(r"([^:@]+)(?::(\d+(?:,\d+)*))?")
+_SELECTION = re.compile(r"([^:@]+)(?::(\d{1,4}(?:,\d{1,4})*))?")
 _REMOTE_FLAGS = ("hostfile", "launcher", "launcher_args", "ssh_port")
 _BY_HAND = "Run the same command on each machine, with --num_nodes, --node_rank and --master_addr."
 
@@ -57,8 +58,16 @@ def run(args: argparse.Namespace) -> int:
     job = start_on(backend, script, (), display, args.stall_timeout, path=[])
     attend(job, on_interrupt=lambda: _interrupt(job))
     if failure := job.snapshot().failure:
-        print(f"mylib: {failure}", file=sys.stderr)
+        print(f"mylib: {_describe(failure)}", file=sys.stderr)
     return job.exit_code or 0
+
+
+def _describe(failure: RunFailed) -> str:
+    """A script that couldn't be found has no frame of its own, and Python's are of no use."""
+    files = re.findall(r'File "(.*)", line', failure.traceback)
+    if files and all(re.search("runpy|importlib|/mylib/runner/", file) for file in files):
+        return str(failure).removesuffix(failure.traceback.rstrip()).rstrip()
+    return str(failure)
 
 
 def _interrupt(job: Run) -> None:
@@ -82,6 +91,10 @@ def _choose_nodes(args: argparse.Namespace) -> Nodes:
     count = args.num_nodes or 1
     if args.master_port is not None and not 0 < args.master_port < 1 << 16:
         raise MylibError(f"--master_port is {args.master_port}: choose one from 1 to 65535.")
+    task = read_task() if args.num_nodes is None else None
+    if task is not None and task.has_own_machine:
+        address = args.master_addr or task.address()
+        return Nodes(task.size, task.rank, address, args.master_port or task.port)
     if count > 1 and (args.node_rank is None or not args.master_addr):
         raise MylibError(f"--num_nodes {count} needs --node_rank and --master_addr. {_BY_HAND}")
     if not 0 <= (args.node_rank or 0) < count:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mylib import torch_versions
+from mylib.comm.allocation import adopt_allocation
 from mylib.comm.network import is_local_run, on_shared_interface
 from mylib.errors import ConfigError, MylibError
 
@@ -30,6 +31,7 @@ def local_device() -> torch.device:
 
     If no launcher has set that variable for several ranks, every rank must call this.
     """
+    adopt_allocation()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" not in os.environ and _world_size() > 1:
@@ -46,6 +48,7 @@ def local_device() -> torch.device:
 
 def join(backend: str | None = None, timeout: timedelta = TIMEOUT) -> None:
     """Make the default group from torchrun's variables, or for one rank if there are none."""
+    adopt_allocation()
     if dist.is_initialized():
         return
     size, on_gpu = _world_size(), torch.cuda.is_available()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers.integrations import MLflowCallback
 
 from mylib import tracking
@@ -21,6 +22,7 @@ from mylib.events import Request
 from mylib.hf.accelerator import Accelerator, EngineOptimizer
 from mylib.hf.arguments import adopt, training_config
 from mylib.hf.filling import Setting, fill, model_settings, run_settings, trainer_settings
+from mylib.hf.precision import has_wide_floats, is_layer_input, widen_outputs
 from mylib.hf.saving import Saving
 from mylib.optim.factory import build_optimizer, build_scheduler
 
@@ -34,11 +36,13 @@ class TrainerMixin(Saving):
     `engine` is the mylib engine, once training or evaluation has begun.
     """
 
+    trains_with_mylib = True
     optimizer: Any
     lr_scheduler: Any
     _settled: ResolvedConfig | None = None
     # What an evaluation assumed when it made the optimizer, ahead of any training.
     _assumed: object = None
+    _early_move: RemovableHandle | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -47,11 +51,18 @@ class TrainerMixin(Saving):
                 f"In the bases of {cls.__name__}, TrainerMixin must come before Trainer."
             )
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        widen_outputs(self.model)
+
     def create_accelerator_and_postprocess(self) -> None:
         adopt(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.leave_precision_to_the_engine()
+        # Already now, as newer TRL computes reference log-probabilities in its constructor.
+        if isinstance(model := getattr(self, "model", None), nn.Module):
+            widen_outputs(model)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if self._assumed is not None and self._assumed != self._assumptions():
@@ -93,7 +104,9 @@ class TrainerMixin(Saving):
             self.engine.log(_as_metrics(logs))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The engine does that, a shard at a time."""
+        """The engine does that, a shard at a time, unless the model is called before it starts."""
+        if device.type != "cpu" and self.engine is None:
+            self._early_move = model.register_forward_pre_hook(_join_inputs, with_kwargs=True)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         engine = self.engine
@@ -109,14 +122,20 @@ class TrainerMixin(Saving):
         if self.engine is None or (dtype := self.engine.state.settings.dtype) is None:
             return inputs
         for name, value in inputs.items():
-            is_input = name not in self.label_names and name != "labels"
-            if is_input and isinstance(value, Tensor) and value.is_floating_point():
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            # The rest may be for the loss alone, as DPO's reference log-probabilities are.
+            if is_float and name not in self.label_names and is_layer_input(name, self.model):
                 inputs[name] = value.to(dtype)
+        if has_wide_floats(inputs, dtype):
+            self.engine.cast_at_layers()  # For a compute_loss that calls the model's parts.
         return inputs
 
     def _start_engine(self) -> None:
+        if self._early_move is not None:
+            self._early_move.remove()
         if self.engine is not None and self.engine.module is not self.model:
             self.engine.destroy()
+        widen_outputs(self.model)
         # Training may follow, and a second engine would have to gather the first one's shards.
         is_trainable = any(parameter.requires_grad for parameter in self.model.parameters())
         if self.optimizer is None and self.train_dataset is not None and is_trainable:
@@ -173,6 +192,15 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """transformers' Seq2SeqTrainer, with the same arguments and methods."""
+
+
+def _join_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """TRL precomputes reference log-probabilities with the model, from batches on the GPU."""
+    inputs = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    device = next((each.device for each in inputs if each.device.type != "cpu"), None)
+    if device is not None and any(each.device.type == "cpu" for each in model.parameters()):
+        with torch.inference_mode(False):  # The weights are yet to be trained.
+            model.to(device)
 
 
 def _as_metrics(logs: Mapping[str, Any]) -> dict[str, float]:

@@ -1,20 +1,27 @@
 """Where a run's supervisors start. This module has the contract, and the one for this machine."""
 
+import logging
 import os
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from mylib.environment.allocation import read_task
+from mylib.errors import MylibError
 from mylib.processes import python_command, usable_cores
 from mylib.runner import wire
 
+_log = logging.getLogger("mylib")
+
 LOOPBACK = "127.0.0.1"
+# More is a slip of the finger, which would take the machine down.
+_MOST_RANKS = 1024
 
 
 class Backend(Protocol):
@@ -29,6 +36,10 @@ class Backend(Protocol):
     @property
     def shares_files(self) -> bool:
         """Whether they see this process's files and environment."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What they start with. Credentials go here, and not by the unencrypted links."""
 
     @property
     def captures_output(self) -> bool: ...
@@ -59,10 +70,20 @@ class Local:
     nproc: int
     nodes: Nodes = field(default_factory=Nodes)
     captures_output: bool = True
-    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    variables: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     folder: Path = field(default_factory=Path.cwd)
     host = LOOPBACK
     shares_files = True
+
+    def __post_init__(self) -> None:
+        if self.nproc > _MOST_RANKS:
+            raise MylibError(f"nproc is {self.nproc}: one machine can have {_MOST_RANKS} at most.")
+        if self.nodes.count == 1 and (task := read_task(self.variables)):
+            _log.warning(
+                "%s started this launcher %d times, and each starts a job of its own. For one job, "
+                "give %s the training script itself.",
+                *(task.starter, task.size, task.starter),
+            )
 
     @property
     def ranks(self) -> range:

@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 
 from mylib import environment
 from mylib.errors import MylibError
+from mylib.redaction import remember
 from mylib.runner import parcels, wire
 from mylib.runner.backends import Backend, Local
 from mylib.runner.run import Job, Run
@@ -57,13 +58,13 @@ def start_on(
         )
     if stall_timeout is not None and not stall_timeout > 0:
         raise MylibError(f"stall_timeout is {stall_timeout}: give seconds above 0, or None.")
+    for given in args:  # A config, or an object such as TrainingArguments.
+        remember(given if isinstance(given, dict) else getattr(given, "__dict__", None))
     expected_torch = environment.expected_torch()
     surroundings = Surroundings.here()
-    variables = surroundings.variables()
-    if not backend.shares_files:
-        variables |= {k: v for k, v in os.environ.items() if k.startswith("MYLIB_")}
+    backend.variables.update(surroundings.variables())
     assignment = wire.Assignment(
-        variables=variables,
+        variables={},
         path=path,
         sources=_sources_without_files(),
         torch=expected_torch,
