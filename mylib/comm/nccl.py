@@ -36,7 +36,10 @@ class NcclTransport(GlooTransport):
 
     def is_busy(self) -> bool:
         latest = self._latest  # Collectives end in order.
-        return latest is not None and not latest.is_completed()
+        if latest is None:
+            return False
+        with torch.cuda.device(self._device):  # Or the watchdog would make a context on GPU 0.
+            return not latest.is_completed()
 
     def drain(self) -> None:
         while self.is_busy():

@@ -94,9 +94,9 @@ class Watchdog:
                 continue
             self.abandoned |= theirs.ended and theirs.length < ours.length
             fault = disagreement([self._trail.post(KEPT_LABELS), theirs])
-            waits = self.host_waits or self._device_waits()
-            if fault is None and waits and self._still_ticks >= _TICKS_TO_CALL_DEADLOCK:
-                fault = _deadlock(ours, theirs)
+            if fault is None and self._still_ticks >= _TICKS_TO_CALL_DEADLOCK:
+                deadlock = _deadlock(ours, theirs)
+                fault = deadlock if deadlock and (self.host_waits or self._device_waits()) else None
             if fault is not None:
                 self.verdict = self._store.compare_set("verdict", _UNSET, fault).decode()
 

@@ -99,6 +99,13 @@ def test_the_gpu_has_random_numbers_of_its_own():
     assert torch.equal(host, torch.get_rng_state())
 
 
+def test_operators_that_resize_or_widen_their_output():
+    x = torch.randn(3, 3).bfloat16()
+    torch.testing.assert_close(x.cuda().logsumexp(1).cpu(), x.logsumexp(1))
+    wide = torch.mm(x.cuda(), x.cuda(), out_dtype=torch.float32)
+    torch.testing.assert_close(wide.cpu(), x.float() @ x.float())
+
+
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_recurrent_cells_give_the_cpus_result(kind):
     layer, x = kind(3, 4), torch.randn(5, 2, 3)

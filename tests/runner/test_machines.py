@@ -120,6 +120,29 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+def without_an_interface():
+    return {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
+
+
+def test_the_master_finds_its_interface_though_its_own_name_means_loopback(machines):
+    """As on Debian, whose hosts file does that. "127.1" stands for such a name."""
+    code = "from tests.runner import training; training.train(1)"
+    shared = without_an_interface() | {"PYTHONPATH": str(ROOT), "MYLIB_TRACKING": "off"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_PORT": "29500"}
+    nodes = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", name, sys.executable, "-c", code],
+            env=shared | {"RANK": str(rank), "MASTER_ADDR": ADDRESSES[0] if rank else "127.1"},
+        )
+        for rank, name in enumerate(machines)
+    ]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
 @pytest.mark.parametrize(
     "launcher", ["torch.distributed.run --nnodes=2", "mylib run --nproc=1 --num_nodes=2"]
 )
@@ -130,7 +153,7 @@ def test_two_networks_dont_share_memory_and_make_one_run(machines, store, new_ru
     from tests.runner import training
 
     Path("train.py").write_text(SCRIPT)
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": str(ROOT)}
+    variables = without_an_interface() | {"PYTHONPATH": str(ROOT)}
     nodes = [
         subprocess.Popen(
             [

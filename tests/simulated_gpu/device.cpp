@@ -43,6 +43,7 @@ namespace {
 
 thread_local DeviceIndex current_device = 0;
 thread_local StreamId current_stream = 0;
+thread_local bool in_cpu_kernel = false;
 
 // Calls into streams.py, which reports an exception through `fail`.
 void (*start_copy)(void* target, const void* source, int64_t bytes);
@@ -78,7 +79,7 @@ void release(void* context) {
 
 // Charged as torch's allocators round: to 512 bytes, or if it is pinned, to a power of two.
 DataPtr track(DataPtr memory, int64_t bytes, int device) {
-  const Device label = device == kPinned ? Device(kCPU) : Device(kCUDA, device);
+  const Device label = device == kPinned || in_cpu_kernel ? Device(kCPU) : Device(kCUDA, device);
   if (bytes == 0) return DataPtr(nullptr, label);
   const int64_t charged = device == kPinned ? std::bit_ceil(uint64_t(bytes)) : (bytes + 511) & ~511;
   std::lock_guard lock(guard);
@@ -195,8 +196,10 @@ struct OnHost {
   explicit OnHost(const std::vector<Tensor>& chosen) {
     for (const Tensor& tensor : chosen) tensors.emplace_back(tensor, tensor.device());
     for (const Tensor& tensor : chosen) relabel(tensor, kCPU);
+    in_cpu_kernel = true;  // It may resize an output.
   }
   ~OnHost() {
+    in_cpu_kernel = false;
     for (auto& [tensor, device] : tensors) relabel(tensor, device);
   }
 };

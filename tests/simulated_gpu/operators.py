@@ -1,5 +1,7 @@
 """Operators for which torch takes another way on a GPU, one that has no CPU kernel."""
 
+from functools import partial
+
 import torch
 
 _aten = torch.ops.aten
@@ -11,6 +13,15 @@ def install():
         _library.impl("scaled_dot_product_attention", _attention, key)
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    for name in ("mm", "addmm", "bmm"):
+        for overload in ("dtype", "dtype_out"):
+            _library.impl(f"{name}.{overload}", partial(_widened, getattr(torch, name)), "CUDA")
+
+
+def _widened(product, *args, out=None, **scales):
+    *matrices, dtype = args
+    result = product(*(each.to(dtype) for each in matrices), **scales)
+    return result if out is None else out.copy_(result)
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
