@@ -15,7 +15,7 @@ def test_every_workload_is_read_from_its_name():
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("llama,128,fp32,1", "'llama' isn't one of gpt2, deep, lora"),
+        ("bert,128,fp32,1", "'bert' isn't one of gpt2, deep, lora"),
         ("deep,128,fp16,1", "'fp16' isn't one of bf16, fp32"),
         ("deep,200,fp32,1", "multiple of 128"),
         ("deep,0,fp32,1", "at least 1"),

@@ -1,4 +1,4 @@
-"""A transport and a copier that fill their outputs with NaN and finish as late as is legal.
+"""A transport, a copier and a disk that fill their outputs with NaN and finish as late as is legal.
 
 A GPU reads a collective's or a copy's input, and writes its output, at any time up to the wait.
 Code that touches either too soon is wrong there and right by luck on a CPU, but wrong with these.
@@ -13,6 +13,7 @@ import torch
 
 import mylib.zero
 from mylib.comm import group_for, local_device
+from mylib.ops.swap import SwapFile
 from mylib.zero import copier, settings, tiles
 from mylib.zero.bucket import Bucket
 
@@ -111,13 +112,23 @@ class LateCopier:
     start_upload = start_download
 
 
+def reading_late(lateness, start_read=SwapFile.start_read):
+    def start(file, target, offset):
+        target.fill_(torch.nan)
+        return lateness.work(lambda: start_read(file, target, offset).wait())
+
+    return start
+
+
 @contextlib.contextmanager
-def running_late(removed=None):
+def running_late(removed=None, *, as_a_gpu=True):
     lateness, group = Lateness(removed), group_for(local_device())
     with pytest.MonkeyPatch.context() as patch, small_tiles():
         patch.setattr(settings, "_CPU_BUCKET_NUMEL", 2048)  # So that a bucket goes in pieces.
         patch.setattr(group, "transport", LateTransport(group.transport, lateness))
-        patch.setattr(copier, "copier_for", lambda device: LateCopier(lateness))
+        patch.setattr(SwapFile, "start_read", reading_late(lateness))
+        if as_a_gpu:
+            patch.setattr(copier, "copier_for", lambda device: LateCopier(lateness))
         if removed:  # It would stop one rank at the damage, which must show in the weights.
             patch.setattr(Bucket, "audit", lambda self: None)
         yield lateness

@@ -24,6 +24,7 @@ CASES = [
     (3, adamw, "none", "cpu"),
     (3, lamb, "none", "cpu"),
     (3, adamw, "nvme", "nvme"),
+    ON_A_CPU := (3, adamw, "none", "nvme"),
 ]
 
 
@@ -58,7 +59,7 @@ def train_late(case, folder, removed=None):
     stage, optimizer, *places = case
     job = offloaded(JOB.but(optimizer=optimizer), folder, *places)
     job = job.but(zero=job.zero | {"reduce_bucket_size": 200})
-    with running_late(removed) as lateness:
+    with running_late(removed, as_a_gpu=case != ON_A_CPU) as lateness:
         engine = job.start(stage)
         for micro in range(job.steps * job.accumulation):
             loss = job.loss(engine, engine.group.rank, micro)
@@ -94,15 +95,19 @@ def test_late_work_gives_the_reference_and_every_wait_is_needed(ranks, tmp_path)
         return True
 
     for site, cases in cases_by_site.items():
+        if [name for name, _ in site] == ["bucket.py", "gathering.py"]:
+            continue  # A read ahead that is given up: the wait only keeps its buffer alive.
         wrong = (ranks(2, is_wrong_without, site, case, expected[case])[0] for case in cases)
         assert any(wrong), site
 
-    # Construction waits for files only, which the tests of `zero.Init` read back.
+    # Construction's waits follow their starts, and tests/gpu/test_overlap.py removes the overlap's.
     written = {
         (path.name, number)
         for path in ZERO.glob("*.py")
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if ".wait()" in line and path.name != "construction.py" and "abandoned" not in line
+        if ".wait()" in line
+        and path.name not in ("construction.py", "overlap.py")
+        and "abandoned" not in line
     }
     assert written <= {line for site in cases_by_site for line in site}
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from mylib.zero import overlap
 from tests.engine.harness import Job, Stack, assert_same, inputs
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +52,15 @@ def test_every_read_after_a_step_sees_the_new_weights(ranks, stage):
 
     for found in ranks(2, run):
         assert_same(found, dict.fromkeys(READS, JOB.reference(2)[NAME]))
+
+
+@pytest.mark.simulated
+def test_without_its_wait_the_overlap_reads_weights_that_have_not_come(ranks):
+    def run():
+        overlap._Arrival.finish = lambda _: None
+        return JOB.advance(JOB.start(2), steps=1)(inputs(0, 0)).isnan().all()
+
+    assert all(ranks(2, run, fresh=True))
 
 
 def test_a_view_that_the_script_keeps_is_up_to_date_after_each_step(ranks):

@@ -52,7 +52,9 @@ def test_offload_moves_state_and_loses_none():
     options = by_label(mylib.plan("7B", ranks=8, memory="24GB"))
     plain, host, disk = (options[f"stage 3{at}"] for at in ("", ", all on host", ", all on disk"))
     assert plain.memory.model_state == host.memory.total("host") == disk.memory.total("disk")
-    assert host.memory.total("device") == plain.memory.total("device") - plain.memory.model_state
+    [leaving] = [part.bytes for part in host.memory.parts if part.name == "download buffers"]
+    spared = plain.memory.total("device") - host.memory.total("device")
+    assert spared == plain.memory.model_state - leaving
 
 
 @pytest.mark.parametrize(
