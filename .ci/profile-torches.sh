@@ -8,7 +8,7 @@ source .ci/helpers.sh
 for version in ${@:-$(pinned_torches)}; do
     echo "torch $version"
     environment profile-torch "torch==$version" 'numpy<2' pytest pytest-timeout --editable .
-    build/profile-torch/bin/pytest -q -p no:cacheprovider -m 'not slow' -k 'not shared and not True' \
+    build/profile-torch/bin/pytest -q -p no:cacheprovider -m 'not slow' -k 'not shared' \
         tests/test_torch_versions.py tests/engine/test_order.py \
         tests/engine/test_parity.py::test_without_clipping_in_one_bucket
     rm -rf build/profile-torch

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -13,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.utils import dlpack
 from torch.utils.data._utils.worker import _worker_loop
-from torch.utils.hooks import RemovableHandle
 
 # Before 2.8 a collective's tensors stay reserved until the GPU has got that far, however far ahead
 # the host is. With this, which a group reads as it is made, they are free once it is waited for.
@@ -27,6 +25,13 @@ def default_store() -> dist.Store:
 def process_groups() -> dict[Any, Any]:
     """Every group of this process, with its store."""
     return dict(dist.distributed_c10d._world.pg_map)
+
+
+def own_connection(store: dist.Store) -> dist.Store:
+    """One that isn't held up while another thread waits for a key. Older versions have none."""
+    with suppress(AttributeError, RuntimeError):
+        return cast(dist.Store, cast(Any, store).clone())
+    return store
 
 
 def collectives_started() -> dict[str, int]:
@@ -143,21 +148,14 @@ def edit_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-class SharedPreHook:
-    """A forward pre-hook with one key on every module, so that they can share a compiled graph."""
+def parameter_table(module: torch.nn.Module) -> Any:
+    """Its own parameters by name. Every way of getting one from a module goes through this."""
+    return module._parameters
 
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook, self._key = hook, RemovableHandle(OrderedDict()).id
 
-    def prepend_to(self, module: torch.nn.Module) -> None:
-        module._forward_pre_hooks[self._key] = self._hook
-        cast(Any, module._forward_pre_hooks).move_to_end(self._key, last=False)
-
-    def is_on(self, module: torch.nn.Module) -> bool:
-        return self._key in module._forward_pre_hooks
-
-    def remove_from(self, module: torch.nn.Module) -> None:
-        module._forward_pre_hooks.pop(self._key, None)
+def tensor_users(tensor: torch.Tensor) -> int:
+    """How many references torch's C++ has to this very tensor."""
+    return int(cast(Any, tensor)._use_count())
 
 
 def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
@@ -185,10 +183,11 @@ def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., A
     return call
 
 
-def run_when_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler calls it as it traces, and leaves it out of the graph. This imports nothing."""
-    vars(function)["_dynamo_marked_constant"] = True  # As `assume_constant_result` does.
-    return function
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Have it called as each compilation starts. torch 2.2 can't, and has no need to."""
+    handler = getattr(import_module("torch._dynamo"), "callback_handler", None)
+    if handler is not None and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
 
 
 def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:

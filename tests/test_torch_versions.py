@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mylib import torch_versions
+from mylib.zero import overlap
 
 LIBRARY = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
 
@@ -30,19 +31,23 @@ def test_an_alias_shares_memory_and_its_views_are_counted_apart():
 
 
 @pytest.mark.thorough
-def test_the_compiler_runs_a_marked_function_once_and_keeps_its_graph_whole():
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="its compiler has no callbacks")
+def test_a_callback_runs_before_the_compiler_reads_a_module():
     calls = []
-    marked = torch_versions.run_when_traced(lambda: calls.append(0) or True)
+    torch_versions.before_compiling(lambda *_: calls.append(0))
+    torch.compile(torch.nn.Sequential(torch.nn.Tanh()), backend="eager")(torch.ones(2))
+    torch.compiler.reset()
+    assert calls
 
-    def hook(*_):
-        if torch_versions.is_compiling():
-            marked()
 
-    layer = torch.nn.Linear(2, 2)
-    torch_versions.SharedPreHook(hook).prepend_to(layer)
-    compiled = torch.compile(torch.nn.Sequential(layer), backend="eager", fullgraph=True)
-    compiled(torch.ones(2)), compiled(torch.ones(2))
-    assert calls == [0]
+def test_references_to_a_parameter_are_counted_alike_with_a_graph_or_without():
+    parameters = [torch.nn.Parameter(torch.ones(1))]
+    before = overlap._references(parameters)
+    loss = parameters[0].exp()
+    loss.backward()
+    assert overlap._references(parameters) == before
+    _kept = parameters[0]
+    assert overlap._references(parameters) != before
 
 
 @cuda_build

@@ -27,7 +27,9 @@ def on_shared_interface(store: dist.Store, rank: int, size: int) -> AbstractCont
     except to stay on loopback when all ranks are on this machine.
     """
     if is_local_run():
-        return default_variables(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+        if size > 1:  # For good, as NCCL reads it only at its first collective.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
+        return default_variables(GLOO_SOCKET_IFNAME=_LOOPBACK)
     name = _interface_with(_shared_address(store, rank, size))
     return default_variables(**{"GLOO_SOCKET_IFNAME": name} if name else {})
 

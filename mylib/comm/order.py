@@ -29,6 +29,8 @@ class Post:
     length: int
     latest: list[str]
     collectives: dict[str, int] = field(default_factory=dict)  # Started, by torch's groups.
+    awaits: list[int] = field(default_factory=list)  # The ranks that a blocking call waits for.
+    may_wait: bool = False  # Whether it may be waiting for a call that doesn't block.
     ended: bool = False
 
     def label_at(self, position: int) -> str | None:

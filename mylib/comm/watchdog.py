@@ -7,9 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from mylib import torch_versions
+from mylib.comm.blocking import ranks_awaited_by, waits_for_work
 from mylib.comm.network import master_has_ended
 from mylib.comm.order import KEPT_LABELS, Post, Trail, disagreement, out_of_step
 
@@ -36,10 +38,14 @@ class Watchdog:
         self._device_waits = device_waits
         self._trail = trail
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._store: dist.Store | None = dist.PrefixStore(name, torch_versions.default_store())
+        self._server: dist.Store | None = torch_versions.default_store()  # Kept for the last post.
+        connection = torch_versions.own_connection(self._server)
+        self._store: dist.Store | None = dist.PrefixStore(name, connection)
         self._master_ended = False
         self._posted: Post | None = None
-        self._still_ticks = 0
+        self._watched = threading.get_ident()
+        self._neighbours = {(self._rank - 1) % self._size, (self._rank + 1) % self._size}
+        self._deadlocked_ticks = dict.fromkeys(self._neighbours, 0)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="mylib-watchdog", daemon=True)
         if self._size > 1:
@@ -69,17 +75,24 @@ class Watchdog:
             stands_still, length = length == self._trail.length, self._trail.length
             if stands_still:
                 self._look_around()
+            else:
+                self._deadlocked_ticks = dict.fromkeys(self._neighbours, 0)
             doomed = self.verdict or self.abandoned or self._master_ended
             stuck_ticks = stuck_ticks + 1 if doomed and stands_still and self._device_waits() else 0
             if stuck_ticks >= _TICKS_TO_END_PROCESS:
                 self._end_process()
         with suppress(RuntimeError):
             self._post(replace(self._trail.post(), ended=True))
-        self._store = None
+        self._store = self._server = None
 
     def _look_around(self) -> None:
-        ours = replace(self._trail.post(), collectives=torch_versions.collectives_started())
-        self._still_ticks = self._still_ticks + 1 if ours == self._posted else 1
+        awaited = [] if self.host_waits else ranks_awaited_by(self._watched)
+        ours = replace(
+            self._trail.post(),
+            collectives=torch_versions.collectives_started(),
+            awaits=sorted(self._neighbours.intersection(awaited)),
+            may_wait=torch.cuda.is_initialized() or waits_for_work(self._watched),
+        )
         try:
             self._post(ours)
             self._compare(ours)
@@ -89,14 +102,16 @@ class Watchdog:
     def _compare(self, ours: Post) -> None:
         self.verdict = self.verdict or self._fetch("verdict")
         # If any two ranks differ then two neighbours do, so nobody needs to read every post.
-        for rank in {(self._rank - 1) % self._size, (self._rank + 1) % self._size}:
+        for rank in self._neighbours:
             if self.verdict or self._store is None or (theirs := self._read(rank)) is None:
                 continue
             self.abandoned |= theirs.ended and theirs.length < ours.length
             fault = disagreement([self._trail.post(KEPT_LABELS), theirs])
-            if fault is None and self._still_ticks >= _TICKS_TO_CALL_DEADLOCK:
-                deadlock = _deadlock(ours, theirs)
-                fault = deadlock if deadlock and (self.host_waits or self._device_waits()) else None
+            deadlock = _deadlock(ours, theirs)
+            holds = deadlock is not None and (self.host_waits or self._device_waits())
+            self._deadlocked_ticks[rank] = self._deadlocked_ticks[rank] + 1 if holds else 0
+            if self._deadlocked_ticks[rank] >= _TICKS_TO_CALL_DEADLOCK:
+                fault = fault or deadlock
             if fault is not None:
                 self.verdict = self._store.compare_set("verdict", _UNSET, fault).decode()
 
@@ -128,11 +143,12 @@ class Watchdog:
 
 def _deadlock(ours: Post, theirs: Post) -> str | None:
     """As when one rank saves alone or has an extra batch, and the others reach a barrier."""
-    in_another = any(
+    has_started_more = any(
         started > ours.collectives.get(group, started)
         for group, started in theirs.collectives.items()
     )
-    if theirs.length < ours.length and in_another:
+    waits_for_us = ours.rank in theirs.awaits or (theirs.may_wait and has_started_more)
+    if theirs.length < ours.length and waits_for_us:
         place = ours.label_at(theirs.length) or ours.latest[-1]
         elsewhere = "a torch.distributed call of the script's own, such as a barrier"
         return out_of_step({place: [ours.rank], elsewhere: [theirs.rank]})

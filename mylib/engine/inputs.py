@@ -21,11 +21,21 @@ def to_device(batch: Any, device: torch.device) -> Any:
     map_tensors(batch, note)
     if not all(tensor.device.type == "cpu" for tensor in tensors):
         return batch
-    return map_tensors(batch, lambda each: _upload(each, device), leaves=(PackedSequence,))
+    moved: dict[int, Any] = {}
+
+    def move(value: Any) -> Any:
+        if is_compiling():
+            return value.to(device)
+        # One tensor given twice stays one, as attention tests for with `query is key`.
+        if id(value) not in moved:
+            moved[id(value)] = _upload(value, device)
+        return moved[id(value)]
+
+    return map_tensors(batch, move, leaves=(PackedSequence,))
 
 
 def _upload(value: Any, device: torch.device) -> Any:
-    if type(value) is not Tensor or value.layout is not torch.strided or is_compiling():
+    if type(value) is not Tensor or value.layout is not torch.strided:
         return value.to(device)
     # Only from pinned memory does the host not wait. The caller's own could be refilled too soon.
     pinned = torch.empty_like(value, device="cpu", pin_memory=True).copy_(value)

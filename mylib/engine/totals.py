@@ -35,14 +35,14 @@ def add_up(
     state.finish_local_sums()
     squares = state.gradients.sum_of_squares()
     loss = torch.full_like(squares, math.nan) if loss is None else loss.to(squares)
-    parts = [state.gradients.used, state.buffers.flags(), state.reducer.flags()]
+    parts = [state.gradients.used, state.buffers.flags(), state.flags()]
     flags = np.concatenate(parts)
     ours = _NUMBERS.pack(*state.group.read(torch.stack([squares, loss])), rate, requests)
     answers = state.group.exchange(label, ours + np.packbits(flags).tobytes())
     all_squares, losses, rates, asked = zip(*map(_NUMBERS.unpack_from, answers), strict=True)
     flags = any_of([answer[_NUMBERS.size :] for answer in answers], len(flags))
-    used, buffer_flags, late = np.split(flags, np.cumsum([len(part) for part in parts[:-1]]))
-    if state.reducer.catch_up(late):  # The norm has changed.
+    used, buffer_flags, of_buckets = np.split(flags, np.cumsum([len(part) for part in parts[:-1]]))
+    if state.catch_up(of_buckets):  # The norm has changed.
         return add_up(state, label, loss, requests, rate)
     return Totals(
         scaled_norm=math.sqrt(sum(all_squares)),

@@ -13,6 +13,7 @@ from mylib.zero.assembly import reader_of, write_values
 from mylib.zero.bucket import Bucket
 from mylib.zero.gradients import Contents
 from mylib.zero.tiles import COMPUTE, GRAD, MASTER
+from mylib.zero.update import plain_numbers
 
 if TYPE_CHECKING:
     from mylib.zero.state import ZeroState
@@ -54,6 +55,8 @@ class Access:
         """
         state = self._state
         state.adopt_edits()
+        if write:
+            state.await_device()
         written = [*keys, *[COMPUTE] * (MASTER in keys)] if write else []
         for tile in state.tiler.tiles([bucket.shard for bucket in state.buckets], keys, written):
             layout, low, high = tile.shard.layout, tile.start, tile.stop
@@ -74,9 +77,8 @@ class Access:
     def scalars(self) -> dict[str, dict[str, Any]]:
         """Each trained parameter's "step" and other single numbers, by name. A collective."""
         state, updater = self._state, self._state.updater
-        answers = state.group.exchange(
-            "the optimizer's counters", json.dumps(updater.scalars).encode()
-        )
+        ours = {index: plain_numbers(each) for index, each in updater.scalars.items()}
+        answers = state.group.exchange("the optimizer's counters", json.dumps(ours).encode())
         merged = {
             int(index): each for answer in answers for index, each in json.loads(answer).items()
         }
@@ -134,6 +136,7 @@ class Access:
                 "and a gradient between engine.backward() and engine.step()."
             )
         state.adopt_edits([bucket])
+        state.await_device()
         write_values(bucket.shard, key, {index: reader_of(value)}, state.tiler)
         if key == GRAD:
             state.gradients.recount(bucket)
@@ -163,7 +166,7 @@ class Access:
     def _has_gradient(self, index: int) -> bool:
         state = self._state
         state.reducer.reduce_remainder()
-        state.group.read(state.gradients.sum_of_squares())  # They may be on their way to the host.
+        state.await_device()
         used = state.group.any(f"the gradient of '{state.specs[index].name}'", state.gradients.used)
         return (
             bool(used[index])

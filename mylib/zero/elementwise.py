@@ -31,8 +31,13 @@ class StateShape:
     scalars: State  # Examples, which say whether each is a tensor or a number.
 
     def scalars_like(self, numbers: Mapping[str, Any]) -> State:
+        def like(example: Any, number: Any) -> Any:
+            if isinstance(number, Tensor):
+                return number.clone()
+            return example.new_tensor(number) if isinstance(example, Tensor) else number
+
         return {
-            key: example.new_tensor(numbers[key]) if isinstance(example, Tensor) else numbers[key]
+            key: like(example, numbers[key])
             for key, example in self.scalars.items()
             if key in numbers
         }

@@ -27,7 +27,7 @@ class Lease:
     ) -> None:
         self.optimizer = optimizer
         self._updater = updater
-        self._original = [group["params"] for group in optimizer.param_groups]
+        self.original = [group["params"] for group in optimizer.param_groups]
         self._stepping = False
         self._runs: list[tuple[int, Tensor, dict[str, Tensor]]] = []
         optimizer.state.clear()
@@ -64,7 +64,7 @@ class Lease:
             handle.remove()
         vars(self.optimizer).pop("zero_grad", None)  # The engine's.
         self.optimizer.state.clear()
-        for group, parameters in zip(self.optimizer.param_groups, self._original, strict=False):
+        for group, parameters in zip(self.optimizer.param_groups, self.original, strict=False):
             group["params"] = parameters
 
     def _show_state(self, optimizer: Optimizer) -> None:

@@ -1,152 +1,158 @@
 """Stages 1 and 2 on GPUs: the all-gather that follows an update overlaps the next forward pass.
 
-The GPU waits for a block's new weights only when that block is called. Until then its parameters
-are of a subclass that waits as soon as anything reads them, so a script sees only new weights.
-Weights that could be read in some other way are waited for at once.
+The GPU waits for a bucket's new weights only when something takes one of its parameters from a
+module, as `self.weight` and `parameters()` do. That is safe only if there is no other way to
+them, so a bucket whose parameters or memory anything else refers to is waited for at once.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
-from mylib.torch_versions import SharedPreHook, is_compiling, run_when_traced, storage_users
-from mylib.zero import units
+from mylib.torch_versions import before_compiling, parameter_table, storage_users, tensor_users
 from mylib.zero.bucket import Bucket
-from mylib.zero.released import intercepting_class
 
-_overlaps: "WeakValueDictionary[int, GatherOverlap]" = WeakValueDictionary()
-
-
-class _Arrival:
-    """One bucket's latest gather. It holds no training state, as the model may outlive that."""
-
-    def __init__(self, bucket: Bucket, blocks: set[nn.Module | None]) -> None:
-        assert bucket.whole is not None
-        self.blocks = blocks  # Those that use it. None is the rest of the model.
-        self._whole, self._parameters = bucket.whole, bucket.parameters
-        self._own_users = storage_users(bucket.whole)
-        self._classes = [type(parameter) for parameter in self._parameters]
-        self._intercepting = {
-            kind: intercepting_class(kind, self._on_use) for kind in self._classes
-        }
-        self._pending: tuple[torch.cuda.Event, torch.cuda.Stream] | None = None
-
-    @property
-    def is_viewed(self) -> bool:
-        """Whether the script keeps a view, such as `p.data`, whose reads nothing can intercept."""
-        return storage_users(self._whole) > self._own_users
-
-    def expect(self, gathered: torch.cuda.Event) -> None:
-        self._pending = gathered, torch.cuda.current_stream(self._whole.device)
-        for parameter, kind in zip(self._parameters, self._classes, strict=True):
-            parameter.__class__ = self._intercepting[kind]
-
-    def finish(self) -> None:
-        if self._pending is not None:
-            (gathered, training), self._pending = self._pending, None
-            for stream in (training, torch.cuda.current_stream(self._whole.device)):
-                stream.wait_event(gathered)
-            for parameter, kind in zip(self._parameters, self._classes, strict=True):
-                parameter.__class__ = kind
-
-    def _on_use(self, _operands: list[nn.Parameter]) -> None:
-        self.finish()
+_overlaps: "WeakSet[GatherOverlap]" = WeakSet()
 
 
 class GatherOverlap:
-    """Owns a hook on each block, which is there from an update until the block's next call.
+    """From an update until a module is next used, a `_Gate` stands in for its parameters' table.
 
-    A block's wait is put off only if its hook ran since the last update: compiled code and CUDA
-    graphs use the weights without it.
+    The gates hold no training state, as the model may outlive that.
     """
 
-    def __init__(self, model: nn.Module, buckets: Sequence[Bucket], device: torch.device) -> None:
-        found, unit_of = units.assign_parameters(model, _blocks_of(model))
-        modules = [None, *(unit.module for unit in found[1:])]
-        self._arrivals = {
-            bucket: _Arrival(bucket, {modules[unit_of[id(each)]] for each in bucket.parameters})
-            for bucket in buckets
+    def __init__(
+        self, model: nn.Module, buckets: Sequence[Bucket], lists: Iterable[Sequence[Any]]
+    ) -> None:
+        """`lists` are the engine's own lists of parameters, beside those of the buckets."""
+        self.held = np.zeros(len(buckets), dtype=bool)  # Those that the last update waited for.
+        self._buckets = buckets
+        bucket_of = {id(each): bucket for bucket in buckets for each in bucket.parameters}
+        tables = {module: parameter_table(module) for module in model.modules()}
+        tables = {module: table for module, table in tables.items() if isinstance(table, dict)}
+        self._needs = {
+            module: needed
+            for module, table in tables.items()
+            if (needed := {bucket_of[id(each)] for each in table.values() if id(each) in bucket_of})
         }
-        self._stream = torch.cuda.Stream(device)
-        self._needs: dict[nn.Module, list[_Arrival]] = {each.module: [] for each in found[1:]}
-        for bucket, arrival in self._arrivals.items():
+        known = (*lists, *(table.values() for table in tables.values()))
+        self._known_references = Counter(id(each) for holder in known for each in holder)
+        self._unshared = _references([nn.Parameter(torch.empty(0, device="cpu"))])[0]
+        self._stream = torch.cuda.Stream()
+        self._own_views = {}
+        for bucket in buckets:
             assert bucket.whole is not None
             bucket.whole.record_stream(self._stream)  # The model may be dropped during a gather.
-            for block in arrival.blocks:
-                if block is not None:
-                    self._needs[block].append(arrival)
-        self._hook = SharedPreHook(_Hook(self._enter, id(self)))
-        self._compiled = False
-        _overlaps[id(self)] = self
-        self._attach()
+            self._own_views[bucket] = storage_users(bucket.whole)
+        self._gates: list[_Gate] = []
+        self._enabled = True
+        _overlaps.add(self)
+        before_compiling(_disable_all)
 
-    def publish(self, buckets: Sequence[Bucket]) -> None:
-        """Start the buckets' gathers, in the order that they will be needed. A collective."""
-        called = {block for block in self._needs if not (self._compiled or self._hook.is_on(block))}
-        urgent = []
-        for bucket in sorted(buckets, key=lambda each: None not in self._arrivals[each].blocks):
-            arrival = self._arrivals[bucket]
-            if arrival.is_viewed or not arrival.blocks <= called:
-                urgent.append(arrival)
+    def publish(self, updated: Sequence[Bucket], held: NDArray[np.bool_]) -> None:
+        """Start their gathers. Those that any rank `held` go first, so as to hold up no others."""
+        before_compiling(_disable_all)  # `torch.compiler.reset` forgets it.
+        first = {bucket for bucket, flag in zip(self._buckets, held, strict=True) if flag}
+        gathered = {}
+        for bucket in sorted(updated, key=lambda each: each not in first):
             work = bucket.start_refresh()
             with torch.cuda.stream(self._stream):
                 work.wait()
-            arrival.expect(self._stream.record_event())
-        for arrival in urgent:
-            arrival.finish()
-        if not self._compiled:
-            self._attach()
+            gathered[bucket] = self._stream.record_event()
+        self.held[:] = [not self._enabled or self._is_held(each) for each in self._buckets]
+        training = torch.cuda.current_stream()
+        for bucket, flag in zip(self._buckets, self.held, strict=True):
+            if flag and bucket in gathered:
+                training.wait_event(gathered.pop(bucket))
+        for module, needed in self._needs.items():
+            if events := [gathered[bucket] for bucket in needed if bucket in gathered]:
+                self._gates.append(_Gate(module, partial(_wait_for, events, training)))
 
     def finish(self) -> None:
-        for arrival in self._arrivals.values():
-            arrival.finish()
+        while self._gates:
+            self._gates.pop().open()
 
-    def close(self) -> None:
+    def disable(self) -> None:
+        self._enabled = False
         self.finish()
-        for block in self._needs:
-            self._hook.remove_from(block)
 
-    def _attach(self) -> None:
-        for block in self._needs:
-            self._hook.prepend_to(block)
-
-    def _enter(self, block: nn.Module) -> None:
-        # A shallow copy of the block shares its hooks, and its parameters.
-        for arrival in self._needs.get(block, self._arrivals.values()):
-            arrival.finish()
-        self._hook.remove_from(block)
-
-
-class _Hook:
-    """Breaks no compiled graph, and does nothing in a copy of the model."""
-
-    def __init__(self, enter: Callable[[nn.Module], None] | None = None, key: int = 0) -> None:
-        self._enter, self._key = enter, key
-
-    def __call__(self, block: nn.Module, _inputs: Any) -> None:
-        if is_compiling():
-            _stop_overlapping(self._key)
-        elif self._enter is not None:
-            self._enter(block)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
+    def _is_held(self, bucket: Bucket) -> bool:
+        """Whether the script keeps a parameter, or a view such as `p.data`, or TorchScript does."""
+        assert bucket.whole is not None
+        if not all(each.requires_grad for each in bucket.parameters):
+            return True  # It was frozen since, and so its references can't be counted alike.
+        in_python, in_torch = self._unshared
+        expected = [
+            (in_python + self._known_references[id(each)], in_torch) for each in bucket.parameters
+        ]
+        viewed = storage_users(bucket.whole) != self._own_views[bucket]
+        return viewed or _references(bucket.parameters) != expected
 
 
-@run_when_traced
-def _stop_overlapping(key: int) -> bool:
-    """A compiled graph runs no hook, and would be compiled again for the subclass."""
-    if overlap := _overlaps.get(key):
-        overlap._compiled = True
-        overlap.finish()
-    return True
+class _Gate(MutableMapping[str, Any]):
+    """Waits before it hands over a parameter, and then puts the module's own table back."""
+
+    def __init__(self, module: nn.Module, wait: Callable[[], None]) -> None:
+        self._table = parameter_table(module)
+        self._closed: tuple[nn.Module, Callable[[], None]] | None = module, wait
+        vars(module)["_parameters"] = self
+
+    def open(self) -> Any:
+        if self._closed is not None:
+            (module, wait), self._closed = self._closed, None
+            wait()
+            vars(module)["_parameters"] = self._table
+        return self._table
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._table
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.open()[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.open()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.open()[name]
+
+    def copy(self) -> Any:
+        return self.open().copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model has a plain table."""
+        return type(self._table), (), None, None, iter(self.open().items())
 
 
-def _blocks_of(model: nn.Module) -> list[nn.Module]:
-    # torch's encoder takes another path, with other results, if its first layer has a subclass.
-    firsts = [each.layers[:1] for each in model.modules() if type(each) is nn.TransformerEncoder]
-    found = units.find_units(model, patterns=(), smallest_leaf=0)
-    return [block for block in found if not any(block in first for first in firsts)]
+def _wait_for(events: Sequence[torch.cuda.Event], training: torch.cuda.Stream) -> None:
+    for stream in {training, torch.cuda.current_stream(training.device)}:
+        for event in events:
+            stream.wait_event(event)
+
+
+def _references(parameters: Sequence[nn.Parameter]) -> list[tuple[int, int]]:
+    """To each, from Python and from torch's C++."""
+    # A graph that is still alive refers to them through these nodes, so have them in any case.
+    with torch.enable_grad():
+        _nodes = [torch.autograd.graph.get_gradient_edge(each) for each in parameters]
+    return [(sys.getrefcount(each), tensor_users(each)) for each in parameters]
+
+
+def _disable_all(*_: Any) -> None:
+    """Compiled code would be compiled again after every step, for the gates."""
+    for overlap in _overlaps:
+        overlap.disable()

@@ -63,7 +63,7 @@ class MemoryArray:
         run = self.tensor[start : start + len(target)]
         if side is Place.HOST:
             return self.copier.start_download(target, run, host_waits=True)
-        # The host next writes this array in the update, which follows a wait for the device.
+        # Whatever writes this array on the host waits for the device first.
         return self.copier.start_upload(target, run, host_waits=False)
 
     def start_write(self, start: int, source: Tensor, side: Place) -> Work:
@@ -71,7 +71,7 @@ class MemoryArray:
         run = self.tensor[start : start + len(source)]
         if side is Place.HOST:
             return self.copier.start_upload(run, source, host_waits=True)
-        # The host next reads this array in the update, which follows a wait for the device.
+        # Whatever reads this array on the host waits for the device first.
         return self.copier.start_download(run, source, host_waits=False)
 
 

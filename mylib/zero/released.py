@@ -23,8 +23,8 @@ _CONVERSIONS = frozenset({"to", "type_as", "cpu", "cuda", "float", "half", "bflo
 OnUse = Callable[[list[nn.Parameter]], None]
 
 
-class Intercepting:
-    """Mixed into a parameter's class for as long as its values can't be used as they are."""
+class Placeholder:
+    """Mixed into a parameter's class for as long as its `data` is a NaN of the true shape."""
 
     @classmethod
     def on_use(cls, operands: list[nn.Parameter]) -> None:
@@ -40,13 +40,9 @@ class Intercepting:
             if _needs_values(func, args, kwargs):
                 operands = _parameters_in([*args, *kwargs.values()])
                 for operand in operands:
-                    if isinstance(operand, Intercepting):
+                    if isinstance(operand, Placeholder):
                         operand.on_use(operands)
             return func(*args, **kwargs)
-
-
-class Placeholder(Intercepting):
-    """For a parameter whose `data` is a NaN of the true shape."""
 
     def __repr__(self: Any) -> str:
         return f"Parameter(sharded across ranks, shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -59,7 +55,7 @@ def _needs_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         is_no_op = name == "__set__" and args[0] is args[1]
         return getattr(func.__self__, "__name__", "") in _VALUE_ATTRIBUTES and not is_no_op
     if name in _CONVERSIONS:
-        return isinstance(args[0], Intercepting) and func(*args, **kwargs) is not args[0]
+        return isinstance(args[0], Placeholder) and func(*args, **kwargs) is not args[0]
     return name not in _METADATA_CALLS
 
 
@@ -75,14 +71,6 @@ def _parameters_in(values: list[Any] | tuple[Any, ...]) -> list[Any]:
 
 @cache
 def placeholder_class(original: type[nn.Parameter], on_use: OnUse) -> type[nn.Parameter]:
-    return _subclass("ShardedParameter", Placeholder, original, on_use)
-
-
-def intercepting_class(original: type[nn.Parameter], on_use: OnUse) -> type[nn.Parameter]:
-    return _subclass(original.__name__, Intercepting, original, on_use)
-
-
-def _subclass(name: str, mixin: type, original: type, on_use: OnUse) -> type[nn.Parameter]:
     def use_first(method: str) -> Callable[..., Any]:
         def call(parameter: nn.Parameter, *args: Any) -> Any:
             on_use([parameter])
@@ -90,13 +78,15 @@ def _subclass(name: str, mixin: type, original: type, on_use: OnUse) -> type[nn.
 
         return call
 
-    members = {method: use_first(method) for method in ("__deepcopy__", "__reduce_ex__")}
-    return type(name, (mixin, original), {"on_use": staticmethod(on_use), **members})
+    members = {name: use_first(name) for name in ("__deepcopy__", "__reduce_ex__")}
+    return type(
+        "ShardedParameter", (Placeholder, original), {"on_use": staticmethod(on_use), **members}
+    )
 
 
 def ordinary_class(parameter: nn.Parameter) -> type[nn.Parameter]:
     kind = type(parameter)
-    return kind.__bases__[1] if isinstance(parameter, Intercepting) else kind
+    return kind.__bases__[1] if isinstance(parameter, Placeholder) else kind
 
 
 def nothing_like(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

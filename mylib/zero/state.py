@@ -43,6 +43,7 @@ class ZeroState:
         self.retired = False
         self._follower: Follower | None = None
         self._overlap: GatherOverlap | None = None
+        self._held = np.zeros(0, dtype=bool)
         handover.warn_of_kept_views(model)
         handover.take_over(model, optimizer)
         on_disk = settings.parameters.place is Place.DISK
@@ -89,8 +90,9 @@ class ZeroState:
         if settings.stage == 3:
             gatherer = Gatherer(self.buckets, group, settings.prefetch_numel)
             self._follower = Follower(self.units, self.buckets, gatherer, self.reducer, group)
-        elif settings.stage > 0 and group.transport.sums_in_transit:
-            self._overlap = GatherOverlap(model, self.gradients.buckets, group.device)
+        elif settings.stage > 0 and self.lease is not None and group.transport.sums_in_transit:
+            lists = [self.parameters, *self.lease.original]
+            self._overlap = GatherOverlap(model, self.gradients.buckets, lists)
 
     def backward(self, loss: Tensor, *, last: bool, retain_graph: bool) -> None:
         """When this returns, the gradients are in the buckets and no longer in `.grad`."""
@@ -114,6 +116,20 @@ class ZeroState:
         """Reduce what stages 0 and 1 have only summed locally, if the update came unannounced."""
         if Contents.LOCAL in self.gradients.contents.values():
             self.reducer.reduce_remainder()
+
+    def flags(self) -> NDArray[np.bool_]:
+        """What the ranks must agree on before an update. `catch_up` takes their union."""
+        held = self._held if self._overlap is None else self._overlap.held
+        return np.concatenate([self.reducer.flags(), held])
+
+    def catch_up(self, flags: NDArray[np.bool_]) -> bool:
+        """Reduce the gradients that came late, and say whether there were any."""
+        late, self._held = np.split(flags, [2 * len(self.gradients.buckets)])
+        return self.reducer.catch_up(late)
+
+    def await_device(self) -> None:
+        """Before the host touches offloaded arrays, whose copies may still be queued."""
+        self.group.read(self.gradients.sum_of_squares())
 
     def has_loose_gradients(self) -> bool:
         with ignoring_subclasses():
@@ -146,7 +162,7 @@ class ZeroState:
         if self._overlap is None:
             self.publish(reduced)
         else:
-            self._overlap.publish(reduced)
+            self._overlap.publish(reduced, self._held)
         self.reducer.end_step()
 
     def settle(self, buckets: Sequence[Bucket] | None = None) -> None:
@@ -199,7 +215,7 @@ class ZeroState:
         """Keep only the weights, so that the model can still be run and saved."""
         self.reducer.close()
         if self._overlap is not None:
-            self._overlap.close()
+            self._overlap.finish()
             self._overlap = None
         if self.lease is not None:
             self.lease.end()

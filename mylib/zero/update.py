@@ -215,7 +215,8 @@ class Updater:
             for key in shape.arrays:
                 if state[key] is not arrays[key]:
                     arrays[key].copy_(state[key])
-            scalars[segment.parameter] = plain_numbers(state)
+            # Tensors stay as they are, as reading each would wait for the GPU.
+            scalars[segment.parameter] = {key: state[key] for key in shape.scalars if key in state}
         return scalars
 
 

@@ -114,8 +114,12 @@ class LateCopier:
 
 def reading_late(lateness, start_read=SwapFile.start_read):
     def start(file, target, offset):
+        def read():
+            require_memory(target)
+            start_read(file, target, offset).wait()
+
         target.fill_(torch.nan)
-        return lateness.work(lambda: start_read(file, target, offset).wait())
+        return lateness.work(read)
 
     return start
 

@@ -12,6 +12,7 @@ import torch
 
 from mylib.comm import watchdog
 from mylib.comm.order import Post, disagreement
+from tests.cases import first_are_quick
 from tests.engine.harness import Job, Stack, error_of, inputs
 from tests.ranks import free_port
 
@@ -88,19 +89,31 @@ ALONE = {
 }
 
 
-@pytest.mark.parametrize("what", ALONE)
-@pytest.mark.parametrize("own_group", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_something_on_one_rank_followed_by_a_barrier(ranks, what, own_group):
+TOGETHER = {
+    "a barrier": lambda _: torch.distributed.barrier(),
+    "in a group of its own": lambda group: torch.distributed.barrier(group),
+    "asynchronous": lambda _: torch.distributed.barrier(async_op=True).wait(),
+    "a new group": lambda _: torch.distributed.new_group([0, 1]),
+}
+
+
+@pytest.mark.parametrize(
+    ("what", "then"),
+    first_are_quick(2, list(zip([*ALONE, "an extra batch"], TOGETHER, strict=True))),
+)
+def test_something_on_one_rank_followed_by_a_call_of_the_scripts(ranks, what, then):
     def run():
         shorten_the_watchdogs_ticks()
         stage, action = ALONE[what]
         engine = Job(Stack).advance(Job(Stack).start(stage))
-        group = torch.distributed.new_group() if own_group else None
+        group = torch.distributed.new_group()
         error = error_of(lambda: action(engine)) if engine.group.rank == 0 else None
-        torch.distributed.barrier(group)
+        TOGETHER[then](group)
         return error
 
-    error, _ = ranks(2, run, fresh=True)
+    if then == "a new group" and not hasattr(torch.distributed.Store, "clone"):
+        pytest.skip("this torch's store serves one thread at a time")
+    error, _ = ranks(2, run, fresh=True, timeout=60)
     assert "rank 1 reached a torch.distributed call of the script's own" in error
 
 
@@ -109,8 +122,12 @@ def test_a_long_pause_on_one_rank_is_no_fault(ranks):
         shorten_the_watchdogs_ticks()
         engine = job.advance(job.start(3), steps=2)
         torch.distributed.barrier()
-        time.sleep(3 * engine.group.rank)  # Three times what the watchdog gives a deadlock.
-        return job.advance(engine, steps=1, first=2).full_state_dict()
+        if engine.group.rank == 1:
+            sending = torch.distributed.isend(torch.ones(1), 0)
+            time.sleep(3)  # Three times what the watchdog gives a deadlock.
+        job.advance(engine, steps=1, first=2)
+        sending.wait() if engine.group.rank == 1 else torch.distributed.recv(torch.ones(1), 1)
+        return engine.full_state_dict()
 
     job = Job(Stack)
     torch.testing.assert_close(ranks(2, run, fresh=True)[0], job.reference(2), atol=2e-6, rtol=0)

@@ -32,6 +32,7 @@ def test_a_batch_on_the_host_moves_to_the_gpu_and_one_that_was_placed_does_not(r
         engine, x = Job(lambda: Echo(2, 2)).start(0), torch.ones(2)
         (nested, packed), named = engine([UserDict(x=x)], pack_sequence([x]), y=x, text="kept")
         assert nested[0]["x"].device == packed.data.device == named["y"].device == engine.device
+        assert nested[0]["x"] is named["y"]
         assert packed.batch_sizes.is_cpu and named["text"] == "kept"
         (_, lengths), _ = engine(x.to(engine.device), x)
         assert lengths is x
@@ -117,6 +118,32 @@ def test_a_sum_in_fp16_does_not_overflow_where_the_mean_would_not(ranks):
         return engine.grad_norm()
 
     assert ranks(2, run) == [40000.0] * 2
+
+
+@pytest.mark.simulated
+def test_an_optimizer_with_scalars_on_the_gpu_adds_no_wait(ranks):
+    def run():
+        job = JOB.but(optimizer=lambda model: torch.optim.ASGD(model.parameters(), capturable=True))
+        engine, x = job.advance(job.start(2)), inputs(0, 0)
+        with profiled() as profile:
+            engine.backward(engine(x).sum())
+            engine.step()
+        return profile.host_waits.total()
+
+    assert ranks(2, run) == [1, 1]
+
+
+def test_a_load_does_not_overtake_the_uploads_of_an_evaluation(ranks, tmp_path):
+    def run():
+        engine, x = offloaded(JOB, tmp_path, "cpu", "cpu").start(3), inputs(0, 0)
+        engine.save_checkpoint(tmp_path / "saves")
+        JOB.advance(engine)
+        with torch.no_grad():
+            expected, found = engine(x).cpu(), engine(x)
+        engine.load_checkpoint(tmp_path / "saves")
+        return torch.equal(found.cpu(), expected)
+
+    assert all(ranks(2, run))
 
 
 def layers():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -13,13 +14,13 @@ from tests.engine.harness import Job, Stack, assert_same, inputs
 
 pytestmark = pytest.mark.gpu
 
-# A bucket for each parameter, so that no block shares one with the rest of the model.
+# A bucket for each parameter.
 JOB = Job(Stack, zero={"reduce_bucket_size": 1})
 NAME = "blocks.1.up.weight"
 
 
 def is_arriving(model):
-    return type(model.get_parameter(NAME)) is not nn.Parameter
+    return not isinstance(model.blocks[1].up._parameters, dict)
 
 
 def on_another_stream(model):
@@ -35,11 +36,15 @@ READS = {
     "foreach": lambda model: torch._foreach_mul([model.get_parameter(NAME)], 1)[0],
     "deepcopy": lambda model: copy.deepcopy(model).get_parameter(NAME),
     "pickle": lambda model: pickle.loads(pickle.dumps(model)).get_parameter(NAME),
+    "vmap": lambda model: torch.vmap(torch.positive)(model.get_parameter(NAME)),
+    "a new parameter": lambda model: nn.Parameter(model.get_parameter(NAME)),
+    "script": lambda model: torch.jit.script(model.blocks[1]).up.weight,
     "another stream": on_another_stream,
 }
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("stage", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_every_read_after_a_step_sees_the_new_weights(ranks, stage):
     def run():
         found = {}
@@ -57,32 +62,35 @@ def test_every_read_after_a_step_sees_the_new_weights(ranks, stage):
 @pytest.mark.simulated
 def test_without_its_wait_the_overlap_reads_weights_that_have_not_come(ranks):
     def run():
-        overlap._Arrival.finish = lambda _: None
+        overlap._wait_for = lambda *_: None
         return JOB.advance(JOB.start(2), steps=1)(inputs(0, 0)).isnan().all()
 
     assert all(ranks(2, run, fresh=True))
 
 
-def test_a_view_that_the_script_keeps_is_up_to_date_after_each_step(ranks):
+KEPT = {
+    "the parameter": lambda up: partial(torch.vmap(torch.positive), up.weight),
+    "a view": lambda up: up.weight.data.clone,
+    "TorchScript's": lambda up: partial(getattr, torch.jit.trace(up, inputs(0, 0)), "weight"),
+}
+
+
+@pytest.mark.parametrize("what", KEPT)
+def test_what_the_script_keeps_is_up_to_date_and_holds_up_no_other_layer(ranks, what):
     def run():
-        engine = JOB.advance(JOB.start(2), steps=1)
-        kept = engine.module.state_dict()
-        JOB.advance(engine, steps=2, first=1)
-        return {name: each.clone() for name, each in kept.items()}
+        engine = JOB.start(2)
+        # On one rank only, and so the order of the gathers has to be agreed.
+        read = KEPT[what](engine.blocks[1].up) if engine.group.rank == 0 else lambda: torch.ones(1)
+        JOB.advance(engine)
+        return read().clone(), isinstance(engine.blocks[0].up._parameters, dict)
 
-    for found in ranks(2, run):
-        assert_same(found, JOB.reference(2))
+    weight, other_was_waited_for = ranks(2, run)[0]
+    torch.testing.assert_close(weight, JOB.reference(2)[NAME], atol=2e-6, rtol=0)
+    assert not other_was_waited_for
 
 
-def test_a_block_that_is_used_without_its_hooks_is_waited_for_at_once(ranks):
-    class Direct(Stack):
-        def forward(self, x):
-            return self.blocks[2](self.blocks[1].forward(self.blocks[0](self.stem(x))))
-
-    def run():
-        return is_arriving(JOB.but(model=Direct).advance(JOB.but(model=Direct).start(2)).module)
-
-    assert ranks(2, run) == [False, False]
+def test_a_pickle_of_the_model_needs_no_mylib(ranks):
+    assert b"mylib" not in ranks(2, lambda: pickle.dumps(JOB.advance(JOB.start(2)).module))[0]
 
 
 def test_an_edit_after_a_step_lands_on_the_new_weights(ranks):
@@ -117,17 +125,3 @@ def test_a_whole_graph_compiles_at_any_time_and_not_again_and_again(ranks, what,
     weights, graphs = ranks(2, run)[0]
     assert_same(weights, job.reference(2))
     assert graphs <= 2
-
-
-def test_torchs_encoder_keeps_its_shortcut_for_inference(ranks):
-    def model():
-        return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 2)
-
-    def run():
-        job = JOB.but(model=model, loss=lambda m, rank, i: m(inputs(rank, i)[None]).sum())
-        first, second = job.advance(job.start(2)).module.layers
-        return [
-            torch.overrides.has_torch_function([*each.parameters()]) for each in (first, second)
-        ]
-
-    assert ranks(2, run)[0] == [False, True]

@@ -13,6 +13,8 @@ def install():
         _library.impl("scaled_dot_product_attention", _attention, key)
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    _library.impl("_use_cudnn_ctc_loss", lambda *_: False, "CUDA")
+    _library.impl("_use_cudnn_ctc_loss.Tensor", lambda *_: False, "CUDA")
     for name in ("mm", "addmm", "bmm"):
         for overload in ("dtype", "dtype_out"):
             _library.impl(f"{name}.{overload}", partial(_widened, getattr(torch, name)), "CUDA")

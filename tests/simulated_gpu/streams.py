@@ -130,18 +130,20 @@ class Transfer:
                 raise RaceError(f"The memory of {self._name} is freed.")
             if native.device.is_in_use(region.address, region.size, writes, clock[_OPERATORS]):
                 raise RaceError(f"{self._name} doesn't wait for the default stream's work on it.")
-        for earlier in list(filter(self._conflicts_with, _unfinished)):
-            if not earlier.is_within(clock):
-                raise RaceError(f"{self._name} doesn't wait for {earlier._name} of its memory.")
-            earlier.finish(on_host=True)
+        for earlier in list(_unfinished):
+            if shared := self._conflicts_with(earlier):
+                if not earlier.is_within(clock):
+                    raise RaceError(f"{self._name} doesn't wait for {earlier._name} of its memory.")
+                earlier.finish(on_host=any(region.on_host for region in shared))
 
     def _conflicts_with(self, earlier):
-        return any(
-            (we_write or they_write) and ours.overlaps(theirs)
+        return [
+            ours
             for theirs, they_write in earlier._accesses()
             if theirs.on_host in earlier._sides_left
             for ours, we_write in self._accesses()
-        )
+            if (we_write or they_write) and ours.overlaps(theirs)
+        ]
 
 
 def _finish_within(clock, *, on_host):
