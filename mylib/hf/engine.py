@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import torch
-from torch import nn
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from mylib.compat.engine import DeepSpeedEngine
 from mylib.config import Config
 from mylib.events import Request
-from mylib.hf import precision
+from mylib.hf import mixing, precision
 from mylib.hf.whole import serve_whole
+from mylib.torch_versions import is_compiling
 
 
 class HfEngine(DeepSpeedEngine):
@@ -24,14 +25,30 @@ class HfEngine(DeepSpeedEngine):
         if self.zero_optimization_partition_weights():
             serve_whole(model)
         self._casts: list[RemovableHandle] = []
+        self.call_cast: precision.CallCast | None = None
+        """Set by the Trainer while its batch holds floats that it hasn't rounded."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        dtype = self.state.settings.dtype
-        if dtype is None or not precision.has_wide_floats((args, kwargs), dtype):
+        if (cast := self.call_cast) is not None:
+            args = tuple(map(cast, args))
+            kwargs = {name: cast(value, name) for name, value in kwargs.items()}
+        if is_compiling() or not mixing.is_allowed():
             return super().forward(*args, **kwargs)
-        self.cast_at_layers()
-        with torch.autocast(self.device.type, dtype):
-            return super().forward(*args, **kwargs)
+        with mixing.paused():
+            output = super().forward(*args, **kwargs)
+        # Unnamed outputs may be logits or hidden states. Only here is fp32 safe for both.
+        if isinstance(output, Tensor | tuple):
+            self.cast_at_layers()
+            return convert_to_fp32(output)
+        return output
+
+    def backward(self, *args: Any, **options: Any) -> Tensor:
+        with mixing.paused():
+            return super().backward(*args, **options)
+
+    def step(self, *args: Any, **options: Any) -> None:
+        with mixing.paused():
+            super().step(*args, **options)
 
     def cast_at_layers(self) -> None:
         self._casts = self._casts or precision.cast_at_layers(self.module)

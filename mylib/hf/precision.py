@@ -1,14 +1,14 @@
 """Which floats of a batch are rounded to 16 bits, and where.
 
-The stock Trainer keeps them all in fp32 and leaves the rounding to autocast. A batch may hold
-numbers that only the loss reads, such as reference log-probabilities, sample weights or targets,
-and bf16 would make -701.3 into -700. So a float is rounded only on its way into a layer, and the
-loss gets the logits in fp32.
+The model's weights have 16 bits, so the floats that go into its call get 16 too. A batch may also
+hold numbers that only the loss reads, such as reference log-probabilities, sample weights or
+targets, and bf16 would make -701.3 into -700. Those keep their type, and logits come out in fp32.
 """
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,17 +27,27 @@ def is_layer_input(name: str, model: nn.Module) -> bool:
     return name in (first, getattr(model, "main_input_name", None)) or bool(_MEDIA.search(name))
 
 
-def has_wide_floats(value: Any, dtype: torch.dtype) -> bool:
-    """Whether a batch has floats of another type than `dtype`, other than its labels."""
-    if isinstance(value, Mapping):
-        value = [item for name, item in value.items() if name != "labels"]
-    if isinstance(value, list | tuple):
-        return any(has_wide_floats(item, dtype) for item in value)
+def is_wide(value: Any, dtype: torch.dtype) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
 
 
+@dataclass(frozen=True)
+class CallCast:
+    """Rounds the floats of a model's call, other than its labels."""
+
+    dtype: torch.dtype
+    label_names: Collection[str]
+    labels: Collection[Any]
+    """The batch's own, which a call may pass by position or under another name."""
+
+    def __call__(self, value: Any, name: str = "") -> Any:
+        if not is_wide(value, self.dtype) or name in self.label_names:
+            return value
+        return value if any(value is label for label in self.labels) else value.to(self.dtype)
+
+
 def cast_at_layers(model: nn.Module) -> list[RemovableHandle]:
-    """Makes torch's 16-bit layers take any floats, which autocast doesn't do for its norms."""
+    """Makes torch's 16-bit layers take any floats, for a loss that calls the model's parts."""
     return [
         module.register_forward_pre_hook(_cast_inputs)
         for module in model.modules()
@@ -67,9 +77,9 @@ def widen_outputs(model: nn.Module) -> None:
 
 
 def _widen(_model: nn.Module, _args: Any, output: Any) -> Any:
-    if not hasattr(output, "to_tuple"):
-        return convert_to_fp32(output)
-    # A transformers output. Its hidden states and cache may yet go into 16-bit layers.
-    for name in [name for name in output if "logits" in name]:
+    if not isinstance(output, MutableMapping):
+        return output
+    # Hidden states and caches may yet meet 16-bit weights.
+    for name in [name for name in output if "logits" in str(name)]:
         output[name] = convert_to_fp32(output[name])
     return output

@@ -19,10 +19,11 @@ from mylib import tracking
 from mylib.compat.entry import settle
 from mylib.config import ResolvedConfig
 from mylib.events import Request
+from mylib.hf import mixing
 from mylib.hf.accelerator import Accelerator, EngineOptimizer
 from mylib.hf.arguments import adopt, training_config
 from mylib.hf.filling import Setting, fill, model_settings, run_settings, trainer_settings
-from mylib.hf.precision import has_wide_floats, is_layer_input, widen_outputs
+from mylib.hf.precision import CallCast, is_layer_input, is_wide, widen_outputs
 from mylib.hf.saving import Saving
 from mylib.optim.factory import build_optimizer, build_scheduler
 
@@ -39,6 +40,7 @@ class TrainerMixin(Saving):
     trains_with_mylib = True
     optimizer: Any
     lr_scheduler: Any
+    compute_loss_func: Any
     _settled: ResolvedConfig | None = None
     # What an evaluation assumed when it made the optimizer, ahead of any training.
     _assumed: object = None
@@ -54,6 +56,15 @@ class TrainerMixin(Saving):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         widen_outputs(self.model)
+        for name in ("compute_loss", "training_step", "prediction_step"):
+            method = getattr(self, name)
+            # These libraries' own methods are written for floats in fp32.
+            is_stock = getattr(method, "__module__", "").startswith(
+                ("transformers.", "trl.", "mylib.")
+            )
+            if not is_stock or (name == "compute_loss" and self.compute_loss_func is not None):
+                # On the instance, to be outside every subclass's method, whoever calls it.
+                setattr(self, name, mixing.allowed_in(method, self._dtype))
 
     def create_accelerator_and_postprocess(self) -> None:
         adopt(self.args)
@@ -119,16 +130,27 @@ class TrainerMixin(Saving):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
-        if self.engine is None or (dtype := self.engine.state.settings.dtype) is None:
+        if self.engine is None or (dtype := self._dtype()) is None:
             return inputs
+        label_names = {"labels", *self.label_names}
+        # `generate` hands its inputs to the model's parts, past the engine.
+        generates = getattr(self.args, "predict_with_generate", False) and not self.model.training
+        is_any_left = False
         for name, value in inputs.items():
-            is_float = isinstance(value, Tensor) and value.is_floating_point()
-            # The rest may be for the loss alone, as DPO's reference log-probabilities are.
-            if is_float and name not in self.label_names and is_layer_input(name, self.model):
+            if name in label_names or not is_wide(value, dtype):
+                continue
+            if generates or is_layer_input(name, self.model):
                 inputs[name] = value.to(dtype)
-        if has_wide_floats(inputs, dtype):
-            self.engine.cast_at_layers()  # For a compute_loss that calls the model's parts.
+            else:  # It may be for the loss, as DPO's reference log-probabilities are.
+                is_any_left = True
+        labels = [inputs[name] for name in label_names if name in inputs]
+        self.engine.call_cast = CallCast(dtype, label_names, labels) if is_any_left else None
+        if is_any_left:
+            self.engine.cast_at_layers()
         return inputs
+
+    def _dtype(self) -> torch.dtype | None:
+        return None if self.engine is None else self.engine.state.settings.dtype
 
     def _start_engine(self) -> None:
         if self._early_move is not None:

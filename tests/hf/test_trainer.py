@@ -303,7 +303,7 @@ def test_dpo_in_bf16_starts_at_the_loss_of_equal_models(ranks, tmp_path, precomp
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_bf16_rounds_a_float_only_on_its_way_into_a_layer(ranks, tmp_path, stage):
+def test_bf16_rounds_a_float_only_on_its_way_into_the_model(ranks, tmp_path, stage):
     def script():
         from mylib import hf
 
@@ -314,13 +314,13 @@ def test_bf16_rounds_a_float_only_on_its_way_into_a_layer(ranks, tmp_path, stage
                 self.norm = torch.nn.LayerNorm(4)
                 self.mixing = torch.nn.Parameter(torch.eye(4))
 
-            def forward(self, features, edges, context, prices):
-                seen["prices"] = prices.unique().item()
+            def forward(self, features, edges, context, prices, weights):
+                seen.update(prices=prices.unique().item(), given=weights.dtype)
                 return edges @ self.nodes(features) + self.norm(context) @ self.mixing
 
         class Weighted(hf.Trainer):
             def compute_loss(self, model, inputs, **_):
-                weights, extra = inputs.pop("weights"), inputs.pop("extra")
+                weights, extra = inputs["weights"], inputs.pop("extra")
                 output = model(**inputs)
                 seen.update(weights=weights.unique().item(), output=output.dtype)
                 aside = model.module.head(extra).sum() if stage < 3 else 0
@@ -330,12 +330,76 @@ def test_bf16_rounds_a_float_only_on_its_way_into_a_layer(ranks, tmp_path, stage
         row = dict.fromkeys(["features", "edges", "context", "extra"], torch.eye(4))
         row |= {"prices": torch.tensor(257.0), "weights": torch.tensor(513.0)}
         options = settings(tmp_path, bf16=True, max_steps=2, remove_unused_columns=False)
-        arguments = hf.TrainingArguments(**options, deepspeed=zero(stage))
+        arguments = hf.TrainingArguments(**options, label_names=["prices"], deepspeed=zero(stage))
         Weighted(Graph(), arguments, train_dataset=[row] * 8).train()
         return seen
 
     seen = on_ranks(ranks, 2, script)
-    assert seen == {"prices": 257.0, "weights": 513.0, "output": torch.float32}
+    assert seen == {
+        "prices": 257.0,
+        "weights": 513.0,
+        "given": torch.bfloat16,
+        "output": torch.float32,
+    }
+
+
+@pytest.mark.parametrize("place", ["forward", "compute_loss", "training_step"])
+def test_bf16_side_inputs_meet_weights_and_activations_in_any_operation(ranks, tmp_path, place):
+    def script():
+        from mylib import hf
+
+        functional = torch.nn.functional
+
+        def mix(hidden, side, weight):
+            mask = torch.ones_like(hidden, dtype=torch.bool)
+            written = hidden.clone()
+            written[mask] = side.flatten()
+            assert torch.equal(written.float(), side.float())
+            parts = [
+                written,
+                hidden.masked_scatter(mask, side),
+                torch.lerp(hidden, side, 0.5),
+                functional.layer_norm(side, (4,), weight[0]),
+                side @ weight,
+                hidden @ weight,
+            ]
+            return functional.mse_loss(sum(parts).to(weight.dtype), side)
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embedding = torch.nn.Embedding(8, 4)
+                self.weight = torch.nn.Parameter(torch.eye(4))
+
+            def forward(self, input_ids, side=None):
+                hidden = self.embedding(input_ids)
+                return hidden if side is None else {"loss": mix(hidden, side, self.weight)}
+
+        def loss_of(model, inputs):
+            assert inputs["side"].dtype == torch.float32
+            ids, side, module = inputs["input_ids"], inputs["side"], model.module
+            return sum(mix(h, side, module.weight) for h in (model(ids), module.embedding(ids)))
+
+        class OwnLoss(hf.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                return loss_of(model, inputs)
+
+        class OwnStep(hf.Trainer):
+            def training_step(self, model, inputs, *_):
+                loss = loss_of(model, self._prepare_inputs(inputs))
+                self.accelerator.backward(loss)
+                return loss.detach()
+
+        kind = {"forward": hf.Trainer, "compute_loss": OwnLoss, "training_step": OwnStep}[place]
+        rows = [{"input_ids": torch.arange(4), "side": torch.eye(4)}] * 8
+        options = settings(tmp_path, bf16=True, max_steps=3, deepspeed=zero(2))
+        trainer = kind(Model(), hf.TrainingArguments(**options), train_dataset=rows)
+        trainer.train()
+        hidden = trainer.model(torch.arange(4, device=trainer.args.device))
+        return logged(trainer, "loss"), hidden.dtype
+
+    (first, _, last), dtype = on_ranks(ranks, 1, script)
+    assert last < first and dtype == torch.bfloat16
 
 
 @pytest.mark.gpu
