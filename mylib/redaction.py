@@ -1,125 +1,220 @@
 """Takes tokens and passwords out of text that is about to be shown, logged or stored.
 
 A secret is known by its form, by the name beside it, or by its value, where this process was given
-that in a variable, on its command line or in a config.
+that in a variable, on its command line or in a config. With `sure`, which is for the user's stored
+data, only what can't be anything else is masked.
 """
 
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from urllib.parse import unquote
 
+from mylib import secret_signs as signs
+from mylib.secret_signs import is_secret_name
+
+__all__ = ["MASK", "data_redactor", "is_secret_name", "redact_text", "remember"]
+
 MASK = "***"
 
-_PASSWORD = r"[a-z]*(password|passwd|passphrase)|pwd|(?<=_)pass$"
-_SECRET_WORD = re.compile(
-    rf"(^|_)({_PASSWORD}|(api|access|auth)?token|secrets?|credentials?|authorization|auth|sas|sig"
-    r"|signature|(?<=_)pat$|connection_string"
-    r"|(api|access|private|account|license|storage|subscription|encryption|wandb)_?key)(_|$)"
-)
-# These name a secret's kind or place, or a tokenizer's own tokens.
-_HARMLESS_NAME = re.compile(
-    r"_(type|mode|method|file|path|dir|url|uri|sock|ids?|index|name|count|length)$"
-    r"|(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|next|per|image|video|audio)_token"
-    r"|(^|_)(forward|backward|first|second|single|multi|two)_pass"
-)
-# The second form is for a password that holds a slash.
+# The second form is for a password that holds a slash. An image's tag and digest are no login.
 _URL_USER = re.compile(
-    r"(?<=://)(?!git@|\*+@)([^/\s]{1,2000}|[^/\s:@]{1,200}:(?!\d+/)[^\s@]{0,2000})(?=@)"
+    r"(?<=://)(?!git@|\*+@)([^/\s]{1,2000}|[^/\s:@]{1,200}:(?!\d+[/?])[^\s@]{0,2000})"
+    r"(?=@(?!sha256:))"
 )
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:(?!\d+/)(\S{1,2000})@")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:(?!\d+[/?])(\S{1,2000})@(?!sha256:)")
+# In these, a container's name stands where a user's would.
+_AZURE_SCHEMES = ("abfs://", "abfss://", "wasb://", "wasbs://")
 _QUERY_ITEM = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^&;\s\"']+)")
-# As in `--token abc`, `token=abc` and `"token": "abc"`, but not in prose or in `auth==2.0`.
+# As in `--token abc`, `token=abc`, `token: abc` and `"token": "abc"`, but not in `auth==2.0`.
 _NAMED_VALUE = re.compile(
-    r"""(?<![\w-])(?=(?P<name>[\w-]{3,64})(?P<link>["']?\ ?[:=]\ ?["']|=(?!=)|\ (?!-))"""
-    r"""(?P<value>(?<=")[^"\n]{1,4000}|(?<=')[^'\n]{1,4000}|[^\s"',;&()]{1,4000}))"""
+    r"""(?<![\w-])(?=(?P<name>[\w-]{3,64})"""
+    r"""(?P<link>["']?\ ?[:=]\ ?b?["']|=(?![=\[{])|\ =\ (?![\[{])|:\ {1,8}(?![\[{])|\ (?![-=]))"""
+    r"""(?P<value>(?<=")[^"\n]{1,4000}|(?<=')[^'\n]{1,4000}|[^\s"',;&()]{1,4000})"""
+    r"""(?P<more>\ [a-zA-Z*]+(?![\w=:-]))?)"""
 )
+# A printed dict, list or tuple under a name, and its parts.
+_BLOCK = re.compile(r"""(?<![\w-])([\w-]{3,64})["']?\ ?[:=]\ ?(?=[\[{(])""")
+_BLOCK_PART = re.compile(r"""[\[\]{}()]|(["'])((?:(?!\1).){0,4000})\1(:\s*)?""")
+_LONGEST_BLOCK = 8000
 _KNOWN_TOKEN = re.compile(
     r"\b(dapi[0-9a-f]{32}|dose[0-9a-f]{32}|hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
-    r"|glpat-[\w-]{20,}|pypi-AgE[\w-]{30,}|xox[abps]-[\w-]{20,}|(AKIA|ASIA)[A-Z0-9]{16}"
-    r"|sk-[\w-]{20,}|eyJ[\w-]{8,2000}\.eyJ[\w-]+\.[\w-]*|Bearer [\w.~+/=-]{16,}"
-    r"|(?<=uthorization: )Basic [\w+/=]{8,})"
+    r"|glpat-[\w-]{20,}|pypi-AgE[\w-]{30,}|xox[abps]-[\w-]{20,}|(AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|sk-(?=[\w-]{0,200}?[A-Za-z0-9]{20})[\w-]{20,}|eyJ[\w-]{8,2000}\.eyJ[\w-]+\.[\w-]*"
+    r"|Bearer (?![a-z]{1,20}\b)[\w.~+/=-]{16,}"
+    r"|(?<=uthorization: )(Basic|Bearer|Token) [\w.~+/=-]{8,})"
 )
-# Masking a shorter value, or a switch's, wherever it appears would garble ordinary text.
+_NUMBER = re.compile(r"[-+]?(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d+)?[.%\]}]?")
+# Masking a shorter value wherever it appears would garble ordinary text.
 _SHORTEST_SECRET = 6
-_SWITCHES = frozenset({"enabled", "disabled", "default", "required", "optional"})
 # A longer list or dict is data, in which "token" is an ordinary word.
 _MOST_SETTINGS = 500
 
-_remembered: set[str] = set()
+# A value, after the names that lead to it.
+_Named = tuple[tuple[str, ...], str]
+
+# Each secret, and whether it is surely one.
+_remembered: set[tuple[str, bool]] = set()
 
 
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    """True of `hub_token` and `apiKey`, and not of `tokenizer`, `max_tokens` or `eos_token`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]", "_", name).lower()
-    is_key_id = words.endswith("access_key_id")
-    return is_key_id or bool(_SECRET_WORD.search(words) and not _HARMLESS_NAME.search(words))
-
-
-def remember(value: object, name: str = "", depth: int = 8) -> None:
+def remember(value: object, names: tuple[str, ...] = (), depth: int = 8) -> None:
     """From now on, mask the secrets of this config or command line wherever they turn up."""
     if isinstance(value, str):
-        _remembered.update(_secrets_of([(name, value)]))
+        _remembered.update(_secrets_of([(names, value)]))
     elif not depth or (isinstance(value, dict | list | tuple) and len(value) > _MOST_SETTINGS):
         return
     elif isinstance(value, dict):
         for key, item in value.items():
-            remember(item, name if is_secret_name(name) else str(key), depth - 1)
+            remember(item, (*names, str(key)), depth - 1)
     elif isinstance(value, list | tuple):
         _remembered.update(_secrets_of(_flags([word for word in value if isinstance(word, str)])))
         for item in value:
-            remember(item, name, depth - 1)
+            remember(item, names, depth - 1)
 
 
 def redact_text(text: str) -> str:
-    given = _secrets_of([*os.environ.items(), *_flags(sys.argv)])
+    return _redact(text, _known_secrets(sure=False), sure=False)
+
+
+def data_redactor() -> Callable[[str], str]:
+    """`redact_text` for strings that will be read back. It reads the environment only once."""
+    return partial(_redact, secrets=_known_secrets(sure=True), sure=True)
+
+
+def _known_secrets(sure: bool) -> list[str]:
+    found = {
+        *_secrets_of((((name,), value) for name, value in os.environ.items()), are_variables=True),
+        *_secrets_of(_flags(sys.argv)),
+        *_remembered,
+    }
     # Longest first, as one secret may hold another.
-    for secret in sorted({*given, *_remembered}, key=len, reverse=True):
+    return sorted({text for text, is_sure in found if is_sure or not sure}, key=len, reverse=True)
+
+
+def _redact(text: str, secrets: list[str], sure: bool) -> str:
+    for secret in secrets:
         text = text.replace(secret, MASK)
-    text = _URL_USER.sub(MASK, text) if "@" in text else text
-    text = _QUERY_ITEM.sub(_mask_query_item, text)
-    return _KNOWN_TOKEN.sub(MASK, _mask_named_values(text))
+    text = _KNOWN_TOKEN.sub(MASK, text)
+    if "@" in text:
+        text = _URL_USER.sub(partial(_mask_url_user, sure=sure), text)
+    if "=" in text:
+        text = _QUERY_ITEM.sub(partial(_mask_query_item, sure=sure), text)
+    if "=" in text or ":" in text or "--" in text:
+        text = _mask_spans(text, [*_named_values(text, sure), *_values_in_blocks(text)])
+    return text
 
 
-def _mask_query_item(item: re.Match[str]) -> str:
-    return f"{item[1]}={MASK}" if item[1] == "key" or is_secret_name(item[1]) else item[0]
+def _mask_url_user(user: re.Match[str], sure: bool) -> str:
+    is_container = user.string.endswith(_AZURE_SCHEMES, 0, user.start())
+    return MASK if ":" in user[0] or not (sure or is_container) else user[0]
 
 
-def _mask_named_values(text: str) -> str:
-    parts, done = [], 0
+def _mask_query_item(item: re.Match[str], sure: bool) -> str:
+    name, value = item.groups()
+    if sure:
+        is_secret = _is_credential_in_query(name, value)
+    else:
+        is_secret = name == "key" or _is_suspect(name, value)
+    return f"{name}={MASK}" if is_secret else item[0]
+
+
+def _is_credential_in_query(name: str, value: str) -> bool:
+    if name.lower() in ("sig", "x-amz-signature", "x-goog-signature"):
+        return not signs.is_plain(value)
+    if name == "key":
+        return "/" not in value and signs.looks_generated(value, 32)
+    return signs.is_credential([name], value)
+
+
+def _is_suspect(name: str, value: str) -> bool:
+    """Under `token` or `sig`, a number is a measurement."""
+    is_measurement = _NUMBER.fullmatch(value) and not signs.may_hold_credentials(f"a_{name}")
+    return is_secret_name(name) and not is_measurement
+
+
+def _named_values(text: str, sure: bool) -> Iterator[tuple[int, int]]:
     for match in _NAMED_VALUE.finditer(text):
         name, link, value = match.group("name", "link", "value")
-        is_prose = link == " " and not name.startswith("--")
+        is_flag = name.startswith("--")
+        if (link == " " and not is_flag) or not _is_suspect(name, value):
+            continue
         # In a traceback's `login(token=token)`, the value is only a variable's name.
-        is_code = link == "=" and (value == name or value in ("None", "True", "False"))
-        if match.start() >= done and not (is_prose or is_code) and is_secret_name(name):
-            parts += [text[done : match.start("value")], MASK]
-            done = match.end("value")
+        if link == "=" and (value == name or value in ("None", "True", "False")):
+            continue
+        is_loose = link != "=" and link[-1] == " " and not is_flag
+        is_wordy = signs.is_plain(value.rstrip("!?")) or value[0] in "$<{" or "environ" in value
+        if sure:
+            # Words may be prose or code, as in "Use the --password flag".
+            is_given = (is_flag and link == "=") or link[-1] in "\"'"
+            is_secret = signs.is_credential([name], value) and (is_given or not is_wordy)
+        elif is_loose and is_wordy:
+            # Not in "api_key: unknown key", nor in a traceback's `password = getpass()`.
+            is_last = not match["more"] and not text.startswith("(", match.end("value"))
+            is_secret = is_last and signs.is_credential([name], value)
+        else:
+            is_secret = True
+        if is_secret:
+            yield match.span("value")
+
+
+def _values_in_blocks(text: str) -> Iterator[tuple[int, int]]:
+    done = 0
+    for block in _BLOCK.finditer(text):
+        if block.end() < done or not signs.may_hold_credentials(block[1]):
+            continue
+        # For each open bracket, the key whose value is being read.
+        keys: list[str] = []
+        for part in _BLOCK_PART.finditer(text, block.end(), block.end() + _LONGEST_BLOCK):
+            done = part.end()
+            if part[0] in "[{(":
+                keys.append("")
+            elif part[0] in "]})":
+                keys.pop()
+            elif part[3]:
+                keys[-1] = part[2]
+            elif signs.is_credential([block[1], *filter(None, keys)], part[2]):
+                yield part.span(2)
+            if not keys:
+                break
+
+
+def _mask_spans(text: str, spans: list[tuple[int, int]]) -> str:
+    parts, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
     return "".join([*parts, text[done:]])
 
 
-def _flags(words: Iterable[str]) -> Iterator[tuple[str, str]]:
+def _flags(words: Iterable[str]) -> Iterator[_Named]:
     for word, following in pairwise([*words, ""]):
         name, equals, value = word.partition("=")
-        yield "", word
-        if equals:
-            yield name, value
-        elif word.startswith("--") and not following.startswith("-"):
-            yield word, following
+        yield (), word
+        if equals and re.fullmatch(r"[\w.+-]+", name):
+            yield (name,), value
+        elif word.startswith("--") and not equals and not following.startswith("-"):
+            yield (word,), following
 
 
-def _secrets_of(named: Iterable[tuple[str, str]]) -> Iterator[str]:
-    for name, value in named:
+def _secrets_of(named: Iterable[_Named], are_variables: bool = False) -> Iterator[tuple[str, bool]]:
+    for names, value in named:
+        found = []
+        # Any service may name its variable so, while a setting's `*_token` is often data.
+        is_service = are_variables and names[0].upper().endswith(("_TOKEN", "_PASS", "_PAT"))
+        is_credential = signs.is_credential(names, value)
+        is_secret = is_credential or any(map(is_secret_name, names))
         # A path, as in PWD and GOOGLE_APPLICATION_CREDENTIALS. Keys in base64 may start so too.
-        is_secret = is_secret_name(name) and not (value[:1] == "/" and os.path.exists(value))  # noqa: PTH110
-        found = [value] if is_secret else []
+        if is_secret and not (value[:1] == "/" and os.path.exists(value)):  # noqa: PTH110
+            found.append((value, is_service or is_credential))
         if "://" in value:
-            found += _URL_PASSWORD.findall(value)
-            found += [item for key, item in _QUERY_ITEM.findall(value) if is_secret_name(key)]
-        for secret in {*found, *map(unquote, found)}:
-            if len(secret) >= _SHORTEST_SECRET and secret.lower() not in _SWITCHES:
-                yield secret
+            found += [(password, True) for password in _URL_PASSWORD.findall(value)]
+            items = [item for item in _QUERY_ITEM.findall(value) if is_secret_name(item[0])]
+            found += [(item, _is_credential_in_query(key, item)) for key, item in items]
+        for text, is_sure in found:
+            for secret in {text, unquote(text)}:
+                if len(secret) >= _SHORTEST_SECRET and not signs.is_switch(secret):
+                    yield secret, is_sure and not signs.is_plain(secret)

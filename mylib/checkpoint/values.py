@@ -23,8 +23,10 @@ from mylib.errors import CheckpointError
 
 _MAX_DEPTH = 50
 
-# Given a string, the key or command-line flag that it comes under, and its path: what to store.
-Edit = Callable[[str, str, str], str]
+Text = str | Path | bytes | bytearray
+# Given a value, the keys and command-line flag that lead to it, and its path: what to store.
+# It never sees a dict's keys.
+Edit = Callable[[Text, tuple[str, ...], str], Text]
 
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
@@ -59,18 +61,23 @@ def encode(value: object, label: str, edit: Edit | None = None) -> list[Tensor]:
         tensors.append(tensor)
         return len(tensors)
 
-    def tree(item: Any, path: str, depth: int, name: object = "") -> object:
+    def tree(item: Any, path: str, depth: int, names: tuple[str, ...] | None) -> object:
+        """`names` is None within a dict's key."""
+
+        def under(name: object) -> tuple[str, ...] | None:
+            return (*names, name) if names is not None and isinstance(name, str) else names
+
         def each(items: Any) -> list[object]:
             return [
-                tree(part, f"{path}[{i}]", depth + 1, before if _is_flag(before) else name)
+                tree(part, f"{path}[{i}]", depth + 1, under(before) if _is_flag(before) else names)
                 for i, (before, part) in enumerate(pairwise(["", *items]))
             ]
 
         def pairs(items: dict[Any, Any], step: str = "[{!r}]") -> list[object]:
             return [
                 [
-                    tree(key, f"a key of {path}", depth + 1),
-                    tree(part, path + step.format(key), depth + 1, key),
+                    tree(key, f"a key of {path}", depth + 1, None),
+                    tree(part, path + step.format(key), depth + 1, under(key)),
                 ]
                 for key, part in items.items()
             ]
@@ -81,9 +88,8 @@ def encode(value: object, label: str, edit: Edit | None = None) -> list[Tensor]:
                 f"{path[:100]}... contains itself, or is nested more than {_MAX_DEPTH} deep, so "
                 "it can't be saved. Flatten it, or leave it out."
             )
-        if edit and (kind is str or isinstance(item, Path)):
-            text = edit(str(item), name if isinstance(name, str) else "", path)
-            item = text if kind is str else Path(text)
+        if edit and names is not None and isinstance(item, Text):
+            item = edit(item, names, path)
         if item is None or kind in (bool, float, str):
             return item
         if kind is int:
@@ -107,7 +113,7 @@ def encode(value: object, label: str, edit: Edit | None = None) -> list[Tensor]:
             "Turn it into numbers, strings, containers, tensors or arrays, or leave it out."
         )
 
-    text = json.dumps(tree(value, label, 0), separators=(",", ":"))
+    text = json.dumps(tree(value, label, 0, ()), separators=(",", ":"))
     return [bytes_tensor(text.encode()), *tensors]
 
 

@@ -5,20 +5,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from mylib.redaction import MASK, is_secret_name, redact_text
+from mylib.secret_signs import is_credential
 
 
-def redact(value: Any, *, under: str = "") -> Any:
+def redact(value: Any, *, under: str = "", names: tuple[str, ...] = ()) -> Any:
     """A copy as plain JSON types, with every text under a secret's name masked."""
     if isinstance(value, Mapping):
         return {
-            str(key): redact(item, under=str(key) if is_secret_name(str(key)) else under)
+            str(key): redact(
+                item,
+                under=str(key) if is_secret_name(str(key)) else under,
+                names=(*names, str(key)),
+            )
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [redact(item, under=under) for item in value]
+        return [redact(item, under=under, names=names) for item in value]
     if value is None or isinstance(value, bool):
         return value
     # YAML reads a password of digits as a number. Under `token`, a number is a count.
     if isinstance(value, int | float) and not re.search("pass|pwd|secret|key", under.lower()):
         return value
-    return MASK if under else redact_text(str(value))
+    return MASK if under or is_credential(names, str(value)) else redact_text(str(value))

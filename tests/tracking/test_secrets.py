@@ -44,6 +44,14 @@ def nothing_remembered(monkeypatch):
         "PGPASSWORD={} psql",
         "https://host/a?key={}&b=1",
         "Authorization: Bearer abc{}",
+        "Authorization: Token {}",
+        "password: {}",
+        "password = {}",
+        "X-Api-Key: {} was sent",
+        "api_keys=['a', '{}']",
+        "{{'credentials': {{'user': 'ann', 'key': '{}'}}}}",
+        "{{'wandb': {{'tags': ['a'], 'key': '{}'}}}}",
+        "{{'password': b'{}'}}",
     ],
 )
 def test_a_secret_is_known_by_the_name_beside_it(text):
@@ -58,6 +66,11 @@ def test_a_secret_is_known_by_the_name_beside_it(text):
         "the next token is wrong in the backward pass, and forward_pass=0.31",
         "login(token=token)",
         "mlflow.tags.token: unknown key",
+        "comet.api_key: unknown key",
+        "password = getpass()",
+        "token=12 sig=0.3 token: 7",
+        "abfss://box@acct.dfs.core.windows.net/t sk-learn-baseline-2024-01-01",
+        "{'tokens': ['the', 'cat'], 'wandb': {'project': 'llama3-runs'}}",
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text, monkeypatch):
@@ -83,6 +96,15 @@ def test_a_variables_secret_is_masked_on_its_own(name, value, monkeypatch):
 
 def test_a_password_of_digits_is_masked():
     assert redact({"password": 123456, "token_budget": 9}) == {"password": "***", "token_budget": 9}
+
+
+@pytest.mark.parametrize("value", ["postgres", "123456"])
+def test_a_plain_password_is_masked_beside_its_name(value):
+    assert redact_text(f"password: {value}\npassword={value}") == "password: ***\npassword=***"
+
+
+def test_a_key_is_masked_under_its_services_name():
+    assert redact({"wandb": {"key": "a", "run": "b"}}) == {"wandb": {"key": "***", "run": "b"}}
 
 
 def leak(config):
