@@ -90,6 +90,8 @@ has_stopped = False
 # Work that may outlast the program's own code. Each call waits for some, and raises if it failed.
 loose_ends: set[Callable[[], None]] = set()
 os.register_at_fork(after_in_child=loose_ends.clear)  # The threads that do it stay with the parent.
+# Each is called before this process launches a job, to give up what that job may need.
+before_launch: list[Callable[[], None]] = []
 
 
 def subscribe(reader: Reader) -> None:
