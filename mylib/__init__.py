@@ -5,6 +5,7 @@ Names load on first use, so that `bootstrap` can choose a torch before anything 
 
 from importlib import import_module
 
+from mylib import shielding  # noqa: F401  # It must see the loaders that start before `initialize`.
 from mylib.errors import (
     BuildError,
     CheckpointError,
