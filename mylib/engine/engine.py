@@ -72,6 +72,7 @@ class Engine(nn.Module):
         if is_compiling():
             with self._autocast():
                 return self.module(*args, **kwargs)
+        self.saver.before_call()
         with self._meter.phase("forward"), self._advising(), self._autocast():
             return self.module(*args, **kwargs)
 
@@ -139,6 +140,11 @@ class Engine(nn.Module):
         if self.awaiting_step:
             self.discard_gradients()
         self.state.drop_loose_gradients()
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether its state is fit to be saved."""
+        return not (self._interrupted or self.state.retired or self.saver.is_half_loaded)
 
     def discard_gradients(self) -> None:
         self.state.discard_gradients()

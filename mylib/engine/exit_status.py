@@ -21,12 +21,17 @@ def check_at_exit() -> None:
         multiprocessing.util.Finalize(None, _check_child, exitpriority=0)
 
 
+def end_with(status: int) -> None:
+    """For an exit handler. The last call decides."""
+    # Python ignores an exit handler's error, and `os._exit` would skip the other handlers and
+    # lose what open files have buffered. So C's `exit` calls `_exit`, once Python is done.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
+
+
 def _check_script() -> None:
     if _has_failed():
-        # Python ignores an exit handler's error, and `os._exit` would skip the other handlers and
-        # lose what open files have buffered. So C's `exit` calls `_exit(1)`, once Python is done.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        end_with(1)
 
 
 def _check_child() -> None:

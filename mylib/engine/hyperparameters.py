@@ -5,14 +5,17 @@ save also holds the values that its run began with, and the program's are compar
 """
 
 import inspect
+import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiplicativeLR, ReduceLROnPlateau
 
 from mylib.errors import CheckpointError
 from mylib.optim.schedules import Schedule
@@ -58,6 +61,31 @@ def data_only(state: Any) -> Any:
     return state.detach().clone() if isinstance(state, Tensor) else state
 
 
+def sample_functions(scheduler: Any, like: list[Any] | None = None) -> list[Any]:
+    """A state dict leaves a schedule's functions out, so a save holds some of their values.
+
+    They are taken at steps that the schedule has passed, or at those of the samples in `like`.
+    """
+    samples = []
+    for number, part in enumerate(_parts_with_functions(scheduler)):
+        last = part.last_epoch
+        steps = sorted({math.ceil(last * n / 8) for n in range(9)} | {1}) if last > 0 else []
+        steps = steps[isinstance(part, MultiplicativeLR) :]  # It never asks about step 0.
+        if like is not None:
+            steps = like[number][0] if number < len(like) else []
+        # An object's attributes are in the state dict, and a call might move them.
+        functions = [f for f in part.lr_lambdas if inspect.isroutine(f) or isinstance(f, partial)]
+        samples.append([steps, [float(each(step)) for each in functions for step in steps]])
+    return samples
+
+
+def _parts_with_functions(scheduler: Any) -> Iterator[Any]:
+    if isinstance(scheduler, LambdaLR | MultiplicativeLR):
+        yield scheduler
+    for part in getattr(scheduler, "_schedulers", ()):
+        yield from _parts_with_functions(part)
+
+
 class Changes:
     """How the settings that this program began with differ from those that the saved run did."""
 
@@ -68,18 +96,20 @@ class Changes:
         initial: Hyperparameters,
         saved: Hyperparameters,
         saved_initial: Values | None,
+        saved_functions: list[Any] | None,
     ) -> None:
+        self._saved_functions = saved_functions
         self._optimizer, self._scheduler = optimizer, scheduler
         self._initial, self._saved = initial, saved
         self._before = before = Hyperparameters(**saved_initial or self._guess_initial())
         self._options = [
-            _differences(self._settings(old), self._settings(new))
+            differences(self._settings(old), self._settings(new))
             for old, new in zip(before.groups, initial.groups, strict=False)
         ]
         self._schedule: dict[str, str] = {}
         if scheduler is not None:
             old, new = before.scheduler or {}, initial.scheduler or {}
-            self._schedule = _differences(old, {k: new[k] for k in new if k not in _POSITION})
+            self._schedule = differences(old, {k: new[k] for k in new if k not in _POSITION})
         elif saved.scheduler is not None:
             for options in self._options:
                 options.setdefault("lr", "lr has no schedule now")
@@ -122,14 +152,18 @@ class Changes:
     def _describe(self) -> list[str]:
         options = [text for each in self._options for text in each.values()]
         schedule = [
-            f"the scheduler's {text}" for key, text in self._schedule.items() if key != "base_lrs"
+            f"the scheduler's {text}"
+            for key, text in self._schedule.items()
+            if text and key != "base_lrs"
         ]
         function = ["the scheduler has another function"] * self._has_another_function()
         return list(dict.fromkeys([*options, *schedule, *function]))
 
     def _has_another_function(self) -> bool:
         """transformers' schedules keep their warm-up and their length inside one."""
-        saved = self._saved.scheduler or {}
+        saved, samples = self._saved.scheduler or {}, self._saved_functions
+        if samples and self._scheduler and sample_functions(self._scheduler, samples) != samples:
+            return True
         if not isinstance(self._scheduler, LambdaLR) or "_last_lr" not in saved:
             return False
         functions = zip(saved["base_lrs"], self._scheduler.lr_lambdas, strict=False)
@@ -139,18 +173,18 @@ class Changes:
     def _can_replay(self) -> bool:
         is_torchs = isinstance(self._scheduler, LRScheduler)
         follows_loss = isinstance(self._scheduler, ReduceLROnPlateau)
-        return is_torchs and not follows_loss and "last_epoch" in (self._saved.scheduler or {})
+        return is_torchs and not follows_loss and _step_of(self._saved.scheduler) is not None
 
     def _replay(self) -> Hyperparameters:
         """Most of torch's schedules compute a rate from the last one, so it takes every step."""
         optimizer, scheduler = self._optimizer, self._scheduler
         present = Hyperparameters.of(optimizer, scheduler)
-        target = (self._saved.scheduler or {})["last_epoch"]
+        target = _step_of(self._saved.scheduler) or 0
         try:
             self._initial.apply(optimizer, scheduler)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # That the optimizer takes no step in between.
-                for _ in range(target - scheduler.last_epoch):
+                for _ in range(target - (_step_of(self._initial.scheduler) or 0)):
                     scheduler.step()
             return Hyperparameters.of(optimizer, scheduler)
         except (ValueError, TypeError) as error:
@@ -164,7 +198,7 @@ class Changes:
         if not isinstance(self._scheduler, Schedule | ReduceLROnPlateau):
             pairs += zip(self._before.groups, self._saved.groups, self._options, strict=False)
         for before, saved, changed in pairs:
-            if moved := changed.keys() & _differences(before, saved).keys():
+            if moved := changed.keys() & differences(before, saved).keys():
                 raise self._refusal(f"it has moved {min(moved)} since the run began")
 
     def _refusal(self, reason: str) -> CheckpointError:
@@ -175,18 +209,43 @@ class Changes:
         )
 
 
+def _step_of(state: Values | None) -> int | None:
+    """A ChainedScheduler leaves the counting to its parts."""
+    if state and "last_epoch" not in state and state.get("_schedulers"):
+        return _step_of(state["_schedulers"][0])
+    return (state or {}).get("last_epoch")
+
+
 def _is_scheduled(key: str) -> bool:
     return key.endswith(("lr", "momentum")) or key == "betas"
 
 
-def _differences(old: Values, new: Values) -> dict[str, str]:
+def differences(old: Values, new: Values) -> dict[str, str]:
     """In words, by key. A key that only one has comes from another release of torch."""
     pairs = {key: (_plain(old[key]), _plain(new[key])) for key in new if key in old}
     return {
-        key: f"{key} is {after!r:.80}, not {before!r:.80}"
+        key: "; ".join(_in_words(key, before, after))
         for key, (before, after) in pairs.items()
         if before != after
     }
+
+
+def _in_words(name: str, before: Any, after: Any) -> Iterator[str]:
+    """Names the setting inside a schedule's part, and not those that merely follow from it."""
+    if isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys():
+        for key in after:
+            if key not in _POSITION and key != "base_lrs":
+                yield from _in_words(f"{name}.{key}", before[key], after[key])
+    elif _are_parts(before) and _are_parts(after) and len(before) == len(after):
+        for number, pair in enumerate(zip(before, after, strict=True)):
+            yield from _in_words(f"{name}[{number}]", *pair)
+    elif before != after:
+        old, new = f"{before!r:.80}", f"{after!r:.80}"
+        yield f"{name} is {new}, not {old}" if old != new else f"{name} has changed"
+
+
+def _are_parts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def _plain(value: Any) -> Any:

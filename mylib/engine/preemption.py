@@ -8,20 +8,23 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 from weakref import WeakSet
 
+from mylib import events, shielding
+from mylib.engine import exit_status
+from mylib.errors import MylibError
 from mylib.events import Request, Stopped
 from mylib.torch_versions import set_up_loader_workers
 
 # A process that has finished training, or sits in a notebook, must still be one that SIGTERM ends.
 _GRACE_SECONDS = 120.0
 _GRACE_STEPS = 3
-_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("mylib")
 
@@ -30,13 +33,19 @@ class Terminated(Stopped, SystemExit):
     """Ends a script with no traceback, and with the status that SIGTERM would have given it."""
 
 
+class Watcher(Protocol):
+    def save_at_end(self) -> None: ...
+
+
 class _Watch:
     """One for the process, as the signal is. Each engine that can save is a watcher."""
 
     def __init__(self) -> None:
-        self._watchers: WeakSet[object] = WeakSet()
+        self._watchers: WeakSet[Watcher] = WeakSet()
         self._unsaved: set[int] = set()
+        self._held: list[Watcher] = []  # So that a function's engine outlives its return.
         self._previous: Any = None
+        self._is_calling_previous = False
         self._pid = 0
         self._needs_workers: Any = None  # A flag that loader workers see.
         self._overdue = False
@@ -44,28 +53,39 @@ class _Watch:
         self._saves = 0
         self.step_seconds = 0.0
 
-    def add(self, watcher: object) -> None:
+    @property
+    def is_preempted(self) -> bool:
+        return self.signalled and os.getpid() == self._pid
+
+    def add(self, watcher: Watcher) -> None:
         if not _in_main_thread():
             return
         self._watchers.add(watcher)
-        if signal.getsignal(signal.SIGTERM) != self._handle:
-            self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+        self.keep_handler()
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._needs_workers = multiprocessing.RawValue("b")
             set_up_loader_workers(partial(_defer_sigterm, self._needs_workers))
             # At exit, multiprocessing runs this and then ends the workers with SIGTERM.
             multiprocessing.util.Finalize(None, self._let_workers_go, exitpriority=0)
-        self._needs_workers.value = True
+            # By the time of `atexit`, Python refuses to start the threads that write a save.
+            threading._register_atexit(self._at_exit)  # type: ignore[attr-defined]
+        self._needs_workers.value = shielding.flags[shielding.NEEDED] = True
 
-    def remove(self, watcher: object) -> None:
+    def keep_handler(self) -> None:
+        """One that the program has installed meanwhile is called after the save, like any other."""
+        is_ours = signal.getsignal(signal.SIGTERM) == self._handle
+        if not is_ours and self._watchers and _in_main_thread():
+            self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+
+    def remove(self, watcher: Watcher) -> None:
         self._watchers.discard(watcher)
         if not self._watchers and _in_main_thread():
             self._restore()
             if self.signalled:
                 self._pass_on()
 
-    def request(self, watcher: object) -> Request:
+    def request(self, watcher: Watcher) -> Request:
         """With several engines, each saves at its own step and the last one stops them all."""
         if not self.signalled or watcher not in self._watchers:
             return Request.NONE
@@ -84,19 +104,53 @@ class _Watch:
 
     def terminate(self) -> NoReturn:
         """The program's own handler has waited until now, since it might have exited."""
-        self.signalled = False
-        if callable(self._previous):
-            self._previous(signal.SIGTERM, None)
+        self._call_previous()
         raise Terminated(128 + signal.SIGTERM)
 
+    def _call_previous(self) -> None:
+        self.signalled, self._held = False, []
+        if callable(self._previous):
+            self._is_calling_previous = True
+            try:
+                self._previous(signal.SIGTERM, None)
+            finally:
+                self._is_calling_previous = False
+
+    def _finish(self) -> None:
+        """The program's own code has ended, so no step will come."""
+        if not self.is_preempted:
+            return
+        events.has_stopped = True
+        with ExitStack() as stack:
+            stack.callback(self._call_previous_at_end)
+            for watcher in reversed(self._held):
+                stack.callback(watcher.save_at_end)
+
+    def _call_previous_at_end(self) -> None:
+        with suppress(SystemExit):
+            self._call_previous()
+
+    def _at_exit(self) -> None:
+        if self.is_preempted:
+            exit_status.end_with(128 + signal.SIGTERM)
+            try:
+                self._finish()
+            except MylibError as error:
+                traceback.print_exception(error)
+                exit_status.end_with(1)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        # A forked child, such as a pool's worker, has nothing to save.
+        if self._is_calling_previous:  # A handler that came after this one may call it in turn.
+            return
+        # A forked child has nothing to save.
         if self._overdue or not self._watchers or os.getpid() != self._pid:
             self._restore()
             self._pass_on()
         elif not self.signalled:
             self._unsaved = {id(watcher) for watcher in self._watchers}
-            self.signalled = True
+            self._held = list(self._watchers)
+            self.signalled = shielding.flags[shielding.PREEMPTED] = True
+            events.loose_ends.add(self._finish)
             # threading.Thread takes locks that the interrupted code may be holding.
             _thread.start_new_thread(self._expire, ())
 
@@ -111,7 +165,7 @@ class _Watch:
 
     def _let_workers_go(self) -> None:
         if os.getpid() == self._pid:
-            self._needs_workers.value = False
+            self._needs_workers.value = shielding.flags[shielding.NEEDED] = False
 
     def _restore(self) -> None:
         self._let_workers_go()
@@ -121,29 +175,15 @@ class _Watch:
     def _pass_on(self) -> None:
         self.signalled = self._overdue = False
         if callable(self._previous):
-            self._previous(signal.SIGTERM, None)
+            self._call_previous()
         else:
             signal.signal(signal.SIGTERM, self._previous)
             signal.raise_signal(signal.SIGTERM)
 
 
 def _defer_sigterm(is_needed: Any) -> None:
-    """In a loader's worker. Slurm signals every process, and the last step needs its batches."""
-    signals, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.siginterrupt(signal.SIGTERM, False)
-    signal.set_wakeup_fd(wakeup)
-
-    def end_later() -> None:
-        """A thread, as a handler never runs in a worker that is stuck in native code."""
-        while signal.SIGTERM not in os.read(signals, 64):
-            pass
-        while is_needed.value:
-            time.sleep(_POLL_SECONDS)
-        os._exit(0)  # As torch's handler does. Any other status makes the parent raise.
-
-    threading.Thread(target=end_later, name="mylib-sigterm", daemon=True).start()
+    """In a loader's worker, which may be spawned, and then shares no memory but what it is sent."""
+    shielding.defer_sigterm(lambda: is_needed.value)
 
 
 def _in_main_thread() -> bool:

@@ -159,7 +159,12 @@ class Restoration:
             return Hyperparameters([], state)
         saved = Hyperparameters(optimizer["groups"], state)
         changes = Changes(
-            engine.optimizer, scheduler, engine.saver.initial, saved, optimizer.get("initial")
+            engine.optimizer,
+            scheduler,
+            engine.saver.initial,
+            saved,
+            optimizer.get("initial"),
+            schedule and schedule.get("functions"),
         )
         self.changes = changes.descriptions
         return changes.resumed() if self._wanted.changes else saved

@@ -48,6 +48,8 @@ class Saver:
         self.initial = Hyperparameters.of(engine.optimizer, engine.lr_scheduler)
         self.spared = 0  # The saves in checkpoint.dir up to this number are an earlier run's.
         self.is_half_loaded = False
+        self.saves_at_end = True
+        self._has_unsaved_steps = False
 
     def start(self) -> None:
         exit_status.check_at_exit()
@@ -66,18 +68,44 @@ class Saver:
 
         try:
             self.spared = together.share(group, "the claim on checkpoint.dir", take_folder)[0]
-            if resumes:
-                self.load(missing_ok=True, by_itself=True)
+            if resumes and self.load(missing_ok=True, by_itself=True)[0] and self._ownership:
+                self._ownership.note_resume()
         except BaseException:
             self._release_folder()  # A notebook keeps this engine alive, in the traceback.
             raise
         self._saved_at = self._stepped_at = time.monotonic()
         if trains:
             watch.add(self)
+            if self.spared and not resumes and group.rank == 0:
+                announce_new_run(top)
+
+    def before_call(self) -> None:
+        if self._ownership is not None:
+            self._ownership.check_call()
+            watch.keep_handler()
 
     def before_step(self) -> None:
         if self._ownership is not None:
-            self._ownership.check(stepping=True)
+            self._ownership.check_step()
+            watch.keep_handler()
+        self._has_unsaved_steps = True
+
+    def save_at_end(self) -> None:
+        """After a SIGTERM that no step has followed, when the engine or the program ends."""
+        engine, top = self._engine, self._config.dir
+        is_owner = self._ownership is not None and not self._ownership.is_replaced
+        if top is None or not (is_owner and self.saves_at_end and self._has_unsaved_steps):
+            return
+        self._has_unsaved_steps = False  # One attempt, as the other ranks make no second.
+        if not engine.is_intact:
+            _log.error("An error left the engine's state incomplete, so SIGTERM saves nothing.")
+            return
+        lost = self._settle_before_last_save()
+        path = self._save(top, background=False)
+        if engine.group.rank == 0:
+            _log.warning("SIGTERM came after the last step, which is saved in %s.", path)
+        if lost is not None:
+            raise lost
 
     def due(self) -> Request:
         """What this rank wants at the end of the step that is about to be taken."""
@@ -169,6 +197,7 @@ class Saver:
             restoration.apply()
             self.is_half_loaded = False
         path = str(reader.save.path)
+        self._has_unsaved_steps = False
         self._own_saves.add(reader.manifest.summary.created)
         if wanted.progress and self._is_configured_folder(reader.save.path.parent.parent):
             self.spared = restoration.spared
@@ -209,6 +238,8 @@ class Saver:
 
     def close(self) -> None:
         try:
+            if watch.is_preempted:
+                self.save_at_end()
             if saving := _unsettled.pop(self._engine.group, None):
                 saving.settle_alone()
         finally:
@@ -272,7 +303,7 @@ class Saver:
             events.emit(events.Saved(0, step, str(save.path)))
 
         if self._ownership is not None and self._is_configured_folder(top):
-            self._ownership.check()
+            self._ownership.check_save()
         with watch.holding_back():
             self.settle()
             taken = snapshot.take(engine, client_state, latest, exclude_frozen)
@@ -295,6 +326,7 @@ class Saver:
                 saving.settle()
         if latest and self._is_own_folder(top):
             self._saved_at = time.monotonic()
+            self._has_unsaved_steps = False
         return saving.save.path
 
     def _folder(self, given: Folder | None, call: str) -> Folder:
@@ -317,6 +349,15 @@ def announce_resume(step: int, path: str, changes: list[str]) -> None:
     """At a level that Python shows by default, as the user may have meant to start afresh."""
     changed = f" Changed since then, and in effect: {'; '.join(changes)}." if changes else ""
     _log.warning("Resumed from step %d, saved in %s.%s", step, path, changed)
+
+
+def announce_new_run(top: Path, own: Path | None = None) -> None:
+    _log.warning(
+        "A new run starts%s. %s holds an earlier run's saves, which stay whatever checkpoint.keep "
+        "is: delete them once you don't need them.",
+        f", and saves in {own}" if own else "",
+        top,
+    )
 
 
 def _announce_load(step: int, path: str, overridden: list[str]) -> None:

@@ -17,7 +17,7 @@ from mylib.checkpoint.exporting import EXTRA_STATE, MODEL_CONFIG
 from mylib.checkpoint.manifest import BUFFER, GRADIENT, OPTIMIZER, WEIGHT, Summary
 from mylib.checkpoint.writer import Writer, file_bytes_for
 from mylib.engine import accumulation, random_state
-from mylib.engine.hyperparameters import Hyperparameters, data_only
+from mylib.engine.hyperparameters import Hyperparameters, data_only, sample_functions
 from mylib.engine.redaction import encode_without_secrets
 from mylib.errors import CheckpointError
 from mylib.torch_versions import ignoring_subclasses
@@ -218,6 +218,7 @@ def _shared_values(
         shared["scheduler"] = {
             "type": type(engine.lr_scheduler).__name__,
             "state": data_only(engine.lr_scheduler.state_dict()),
+            "functions": sample_functions(engine.lr_scheduler),
         }
     if (config := _transformers_config(engine.module)) is not None:
         shared[MODEL_CONFIG] = config

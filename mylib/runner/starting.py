@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from mylib import environment
+from mylib import environment, events
 from mylib.errors import MylibError
 from mylib.redaction import remember
 from mylib.runner import parcels, wire
@@ -71,6 +71,8 @@ def start_on(
     )
     with nullcontext() if backend.shares_files else parcels.modules_by_value(_user_folders()):
         parcel = _pack(fn, tuple(args))
+    for make_way in events.before_launch:
+        make_way()
     return Run(Job(parcel, assignment, backend, surroundings, stall_timeout), display)
 
 

@@ -25,9 +25,14 @@ def scheduled(kind, *args, lr=1e-2):
     return {"optimizer": adamw(lr=lr), "scheduler": lambda optimizer: kind(optimizer, *args)}
 
 
-def warm_up_then_decay(optimizer, milestone):
-    parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.8)]
+def warm_up_then_decay(optimizer, milestone, gamma=0.8):
+    parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, gamma)]
     return lr_scheduler.SequentialLR(optimizer, parts, [milestone])
+
+
+def chained(optimizer, factor):
+    part = lr_scheduler.MultiplicativeLR(optimizer, lambda _: factor)
+    return lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(optimizer, 0.8), part])
 
 
 CHANGES = {
@@ -41,6 +46,13 @@ CHANGES = {
     "_milestones is [4]": tuple(scheduled(warm_up_then_decay, each) for each in (2, 4)),
     "another function": tuple(
         scheduled(lr_scheduler.LambdaLR, lambda step, n=n: 1 - step / n) for n in (6, 20)
+    ),
+    "has another function": tuple(
+        scheduled(lr_scheduler.MultiplicativeLR, lambda _, f=f: f) for f in (0.9, 0.5)
+    ),
+    "scheduler has another function": tuple(scheduled(chained, each) for each in (0.9, 0.5)),
+    "effect: the scheduler's _schedulers[1].gamma is 0.5, not 0.8.": tuple(
+        scheduled(warm_up_then_decay, 2, each) for each in (0.8, 0.5)
     ),
     "no schedule now": (scheduled(lr_scheduler.ExponentialLR, 0.8), {}),
     "Resumed from step 3": tuple(

@@ -1,5 +1,6 @@
 """No engine or job gets another's weights, or deletes its saves."""
 
+import copy
 import gc
 import os
 import threading
@@ -16,6 +17,7 @@ from tests.engine.harness import Job, Stack, assert_same, error_of, inputs
 from tests.ranks import RankFailure
 from tests.runner.jobs import eventually
 from tests.storage.disks import contents, disturbed
+from tests.storage.jobs import with_warnings
 from tests.storage.samples import loaded_step, save, tags, try_save
 
 PLAIN = Job(Stack)
@@ -29,6 +31,10 @@ def saving_to(folder, **block):
 def frozen(folder, **block):
     config = {"train_micro_batch_size_per_gpu": 4, "checkpoint": {"dir": str(folder), **block}}
     return mylib.initialize(model=PLAIN.build(), config=config)[0]
+
+
+def call(model):
+    return model(inputs(0, 0))
 
 
 def test_twins_are_refused_before_either_saves(ranks, tmp_path):
@@ -49,15 +55,31 @@ def test_a_reference_never_runs_on_the_policys_weights(ranks, tmp_path):
     job = saving_to(tmp_path)
 
     def run():
+        policy, reference = job.start(2), frozen(tmp_path)
+        messages = [error_of(lambda: job.advance(policy, 1)), error_of(lambda: call(reference))]
+        policy.destroy(), reference.destroy()
+
+        reference, policy = frozen(tmp_path), job.start(2)
+        messages += [error_of(lambda: job.advance(policy, 1)), error_of(lambda: call(reference))]
+        policy.destroy(), reference.destroy()
+
         policy = job.advance(job.start(2), 1)
-        messages = [error_of(lambda: frozen(tmp_path))]
+        late = frozen(tmp_path)  # It passes for an evaluation, until the policy trains on.
         assert_same(frozen(tmp_path, resume=False).module.state_dict(), job.build().state_dict())
-        job.advance(policy, 1).destroy()
+        job.advance(policy, 1)
+        messages += [error_of(lambda: call(late)), error_of(lambda: call(late.module))]
+        policy.destroy(), late.destroy()
+
+        policy, reference = job.start(2), frozen(tmp_path)  # A restart.
+        messages.append(error_of(lambda: call(reference.module)))
+        policy.destroy(), reference.destroy()
 
         reference = frozen(tmp_path)
         assert reference.global_steps == 2  # Alone, it is a program that evaluates the run.
-        messages.append(error_of(lambda: job.start(2)))
-        reference.destroy()
+        policy = job.start(2)
+        messages.append(error_of(lambda: call(reference.module)))
+        messages.append(error_of(lambda: job.advance(policy, 1)))
+        policy.destroy(), reference.destroy()
 
         teacher, student = job.start(2), job.start(2)  # The config gives both an optimizer.
         messages.append(error_of(lambda: teacher.module(inputs(0, 0))))
@@ -87,6 +109,47 @@ def test_a_cell_that_is_run_again_takes_the_run_over(ranks, tmp_path):
     assert message.startswith(TWO_ENGINES)
 
 
+def test_a_notebook_trains_and_evaluates_in_turn(ranks, tmp_path):
+    job = saving_to(tmp_path)
+
+    def run():
+        unused = job.start(2)
+        trained = job.advance(job.start(2), 1)
+        call(unused.module)  # It has loaded nothing.
+        evaluator = frozen(tmp_path)
+        assert call(evaluator).equal(call(trained))
+        trained = job.advance(job.start(2), 1, first=1)
+        copy.deepcopy(evaluator.module)
+        unused.destroy(), trained.destroy(), evaluator.destroy()
+
+        engine = frozen(tmp_path)
+        engine = job.start(2)
+        job.advance(engine, 1, first=2).destroy()
+        return engine.full_state_dict()
+
+    assert_same(ranks(2, run)[0], job.but(steps=3).reference(2))
+
+
+def test_an_idle_engine_makes_way_for_its_own_processs_launch(ranks, tmp_path):
+    job = saving_to(tmp_path)
+    config = {"train_batch_size": 4, "optimizer": {"type": "AdamW"}, **job.config}
+
+    def train():
+        engine = mylib.initialize(model=Stack(), config=config)[0]
+        engine.backward(call(engine).sum()), engine.step()
+        return engine
+
+    def run():
+        os.environ["MYLIB_TRACKING"] = "off"
+        tried = train()
+        steps = mylib.launch(lambda: train().global_steps, nproc=1).result()
+        return steps, error_of(tried.save_checkpoint), len(list(tmp_path.glob(".claim-*")))
+
+    ((steps, message, claimed),) = ranks(1, run, fresh=True)
+    assert (steps, claimed) == (2, 1)
+    assert "Another job or engine saved" in message
+
+
 def test_saves_by_hand_keep_to_their_own_series(ranks, tmp_path):
     def run():
         first, second = PLAIN.advance(PLAIN.start(0), 1), PLAIN.advance(PLAIN.start(0), 2)
@@ -105,12 +168,13 @@ def test_saves_by_hand_keep_to_their_own_series(ranks, tmp_path):
 def test_a_run_that_starts_over_never_deletes_the_earlier_runs_saves(ranks, tmp_path):
     def run(steps, **block):
         job = saving_to(tmp_path, keep=1, **block).but(clipping=0.5 if block else 0.01)
-        job.advance(job.start(0), steps).destroy()
+        _, said = with_warnings(lambda: job.advance(job.start(0), steps).destroy())
+        return said.count("holds an earlier run's saves, which stay")
 
-    ranks(1, run, 2)
+    assert ranks(1, run, 2) == [0]
     (earlier,) = checkpoint.saves(tmp_path)
-    ranks(1, run, 3, resume=False)
-    ranks(1, run, 2, resume=True)
+    assert ranks(1, run, 3, resume=False) == [1]
+    assert ranks(1, run, 2, resume=True) == [0]
     assert tags(tmp_path) == ["global_step2", "global_step5"]
     assert checkpoint.verify(tmp_path, "global_step2") == earlier
 
