@@ -1,28 +1,24 @@
 """Trainer's saving and resuming. Its folders stay as they are, with the engine's save inside."""
 
 import copy
-import json
 import os
 import pickle
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers.trainer import TRAINER_STATE_NAME
-
 from mylib import checkpoint, events
-from mylib.checkpoint import files, values
-from mylib.checkpoint.folder import manifest_of
+from mylib.checkpoint import files
 from mylib.engine import random_state
-from mylib.engine.hyperparameters import Changes, Hyperparameters
-from mylib.engine.redaction import encode_without_secrets
-from mylib.engine.saving import announce_resume
+from mylib.engine.hyperparameters import Changes, Hyperparameters, differences, sample_functions
+from mylib.engine.saving import announce_new_run, announce_resume
 from mylib.errors import CheckpointError
 from mylib.events import Request
+from mylib.hf import series
 from mylib.hf.arguments import training_config
 from mylib.hf.engine import HfEngine
+from mylib.hf.masking import masked_arguments, masking_configs
 from mylib.hf.whole import has_adapter, weights_to_save
 
 if TYPE_CHECKING:
@@ -30,13 +26,14 @@ if TYPE_CHECKING:
 else:
     Stock = object  # The user's class supplies the real base.
 
-_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
+_NAMED_ARGUMENTS = ("max_steps", "num_train_epochs", "gradient_accumulation_steps", "max_grad_norm")
 
 
 class Saving(Stock):
     args: Any
     engine: HfEngine | None = None
     _saved_step: int | None = None
+    _run_folder: Path | None = None
     _initial: Hyperparameters | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -56,28 +53,37 @@ class Saving(Stock):
 
     def _save(self, *args: Any, **options: Any) -> None:
         given = self.args
-        self.args = _without_secrets(_picklable(given))
+        self.args = masked_arguments(_picklable(given))
         try:
-            super()._save(*args, **options)
+            with masking_configs(self.model):
+                super()._save(*args, **options)
         finally:
             self.args = given
 
     def _get_output_dir(self, trial: Any) -> str:
         folder = training_config(self.args).checkpoint.dir if trial is None else None
-        return str(Path(folder).expanduser() if folder else super()._get_output_dir(trial))
+        if not folder:
+            return str(super()._get_output_dir(trial))
+        return str(self._run_folder or Path(folder).expanduser())
 
     def _prepare_checkpoints(self, asked: Any) -> Any:
         """Applies the config's checkpoint block to a `train` call, and says where it resumes."""
         block = training_config(self.args).checkpoint
         self.args.save_total_limit = self.args.save_total_limit or block.keep
-        self._saved_step = None
+        self._saved_step = self._run_folder = None
+        top = Path(self._get_output_dir(None))
+        resumed = os.fspath(asked) if asked and asked is not True else None
         is_restart = os.environ.get("MYLIB_RESUME") == "1"
         if asked is True or is_restart or (asked is None and block.dir and block.resume):
-            folder = self._get_output_dir(None)
-            if (newest := _newest_in(Path(folder))) is None and asked is True:
-                raise CheckpointError(f"{folder} holds no complete checkpoint to resume from.")
-            return newest or asked
-        return os.fspath(asked) if asked else None
+            newest = series.newest_in(*series.runs_in(top).values() if block.dir else [top])
+            if newest is None and asked is True:
+                raise CheckpointError(f"{top} holds no complete checkpoint to resume from.")
+            resumed = newest or resumed
+        if block.dir:
+            self._run_folder = own = series.folder_for(top, resumed)
+            if own != top and self.args.process_index == 0 and not series.newest_in(own):
+                announce_new_run(top, own)
+        return resumed
 
     def _maybe_log_save_evaluate(
         self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **options: Any
@@ -112,9 +118,16 @@ class Saving(Stock):
             client_state={
                 "scheduler": self.lr_scheduler.state_dict(),
                 "initial": self._initial and vars(self._initial),
+                "functions": sample_functions(self.lr_scheduler),
+                "arguments": self._named_arguments(),
             },
             exclude_frozen_parameters=has_adapter(self.model),
         )
+
+    def _named_arguments(self) -> dict[str, Any]:
+        """Those that shape a run, and that neither the optimizer nor the schedule shows."""
+        named = {name: getattr(self.args, name) for name in _NAMED_ARGUMENTS}
+        return named | {"per_device_train_batch_size": self._train_batch_size}
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Only checks: the weights come with the optimizer's state, once there is an engine."""
@@ -128,6 +141,7 @@ class Saving(Stock):
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         engine, scheduler = self.model_wrapped, self.lr_scheduler
         optimizer = engine.optimizer
+        engine.saver.saves_at_end = False  # Trainer can't resume from the engine's save alone.
         self._initial = initial = Hyperparameters.of(optimizer, scheduler)
         if folder is None:
             return
@@ -136,10 +150,12 @@ class Saving(Stock):
         saved = Hyperparameters(
             Hyperparameters.of(optimizer, None).groups, client_state["scheduler"]
         )
-        changes = Changes(optimizer, scheduler, initial, saved, client_state.get("initial"))
+        began, functions = client_state.get("initial"), client_state.get("functions")
+        changes = Changes(optimizer, scheduler, initial, saved, began, functions)
         changes.resumed().apply(optimizer, scheduler)
         if engine.group.rank == 0:
-            announce_resume(engine.global_steps, folder, changes.descriptions)
+            named = differences(client_state.get("arguments", {}), self._named_arguments())
+            announce_resume(engine.global_steps, folder, [*named.values(), *changes.descriptions])
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The engine's save has it, and not as a pickle."""
@@ -159,32 +175,6 @@ class Saving(Stock):
                 super()._load_best_model()
         else:
             engine.load_checkpoint(self.state.best_model_checkpoint, load_module_only=True)
-
-
-def _newest_in(folder: Path) -> str | None:
-    """The one made last. One with a higher step may be left from a run that was started over."""
-    named = (each for each in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(each.name))
-    newest = max(filter(_is_complete, named), key=_made_at, default=None)
-    return None if newest is None else str(newest)
-
-
-def _is_complete(folder: Path) -> bool:
-    """Trainer writes its own state last, so a folder without all of that was cut short."""
-    try:
-        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return False
-    statuses = {save.status for save in checkpoint.saves(folder)}
-    return statuses != {"interrupted"}
-
-
-def _made_at(folder: Path) -> tuple[float, int]:
-    """A copy of the folder keeps the time in a manifest, and not a file's."""
-    step = int(folder.name.removeprefix("checkpoint-"))
-    for save in checkpoint.saves(folder):
-        if save.status == "complete":
-            return manifest_of(save).summary.created.timestamp(), step
-    return (folder / TRAINER_STATE_NAME).stat().st_mtime, step
 
 
 def _sync_model(folder: Path) -> None:
@@ -207,19 +197,6 @@ def _syncing_before_rotation(state: Any) -> Iterator[None]:
         yield
     finally:
         del state.save_to_json
-
-
-def _without_secrets(args: Any) -> Any:
-    """Trainer pickles its arguments into each folder, and they may hold the Hub's token."""
-    twin = copy.copy(args)
-    for name, value in vars(args).items():
-        if name.endswith("hub_token"):
-            vars(twin)[name] = None
-        elif type(value) in (str, list, dict):
-            with suppress(CheckpointError):  # It holds objects, such as enums, and no plain text.
-                encoded = encode_without_secrets({name: value}, "the training arguments")
-                vars(twin).update(values.decode(encoded.__getitem__))
-    return twin
 
 
 def _picklable(args: Any) -> Any:

@@ -47,7 +47,7 @@ def test_resuming_gives_the_uninterrupted_weights(ranks, stage, lora, tmp_path):
 def test_a_power_cut_at_any_moment_leaves_a_folder_that_resumes(ranks, tmp_path):
     def script():
         from mylib import checkpoint
-        from mylib.hf.saving import _newest_in
+        from mylib.hf.series import newest_in
 
         with disks.VolatileDisk(root).watching() as disk:
             whole = resumable(2, root, save_total_limit=1, max_steps=4)
@@ -56,7 +56,7 @@ def test_a_power_cut_at_any_moment_leaves_a_folder_that_resumes(ranks, tmp_path)
         for number, moment in enumerate(disk.moments):
             # Here every change of a name has reached the disk, Trainer's deletions among them.
             top = disks.after_power_cut(moment[1], tmp_path / str(number))
-            found.append(checkpoint.verify(newest).step if (newest := _newest_in(top)) else 0)
+            found.append(checkpoint.verify(newest).step if (newest := newest_in(top)) else 0)
         assert (found, set(found)) == (sorted(found), {0, 2, 4})
         assert_equal(resumable(2, tmp_path / str(found.index(4) - 1), True, max_steps=4), whole)
 
@@ -79,11 +79,11 @@ def test_a_saved_model_and_a_checkpoint_are_on_the_disk(ranks, tmp_path, limit):
 
 def test_a_resume_follows_the_run_that_started_over(ranks, tmp_path):
     def script():
-        from mylib.hf.saving import _newest_in
+        from mylib.hf.series import newest_in
 
         resumable(2, tmp_path, max_steps=4)
         resumable(2, tmp_path, max_steps=2)
-        return _newest_in(tmp_path)
+        return newest_in(tmp_path)
 
     assert on_ranks(ranks, 1, script) == str(tmp_path / "checkpoint-2")
 
@@ -104,16 +104,42 @@ def test_a_resume_takes_the_arguments_that_were_changed(ranks, tmp_path):
     assert rates[2:] == expected[2:]
     assert f"Resumed from step 2, saved in {tmp_path}/run/checkpoint-2." in said
     assert "lr is 0.05, not 0.01" in said
+    assert "max_steps is 5, not 2" in said
     assert {path.name[-1] for path in tmp_path.glob("run/checkpoint-*")} == {"2", "3", "5"}
+
+
+def test_a_run_that_starts_over_leaves_the_earlier_runs_checkpoints_alone(ranks, tmp_path):
+    def script():
+        def train(block, **changes):
+            config = zero(2, checkpoint={"dir": str(tmp_path), **block})
+            options = {"save_strategy": "steps", "save_steps": 1, **changes}
+            return with_warnings(trainer_for(config, llama(), tmp_path, **options).train)[1]
+
+        train({}, max_steps=3)
+        earlier = {path: disks.contents(path) for path in tmp_path.glob("checkpoint-*")}
+        said = train({"resume": False, "keep": 1}, max_steps=2)
+        resumed = train({"keep": 1}, max_steps=4, per_device_train_batch_size=1)
+        assert len(earlier) == 3
+        assert all(disks.contents(path) == held for path, held in earlier.items())
+        return said, resumed
+
+    said, resumed = on_ranks(ranks, 1, script)
+    assert said.count("holds an earlier run's saves, which stay") == 1
+    assert resumed.startswith(f"Resumed from step 2, saved in {tmp_path}/run-2/checkpoint-2.")
+    assert "per_device_train_batch_size is 1, not" in resumed
+    assert [path.name for path in tmp_path.glob("run-*/*")] == ["checkpoint-4"]
 
 
 def test_no_token_reaches_a_checkpoint_or_a_saved_model(ranks, tmp_path):
     def script():
         config = zero(2, mlflow={"enabled": False, "tracking_uri": "https://ann:hunter2@localhost"})
         options = {"max_steps": 1, "save_strategy": "epoch", "hub_token": "hunter2-hub"}
-        trainer = trainer_for(config, llama(), tmp_path, **options)
+        model = llama()
+        model.config.api_key = model.generation_config.api_key = "hunter2-key"
+        trainer = trainer_for(config, model, tmp_path, **options)
         trainer.train()
         trainer.save_model()
+        assert model.config.api_key == model.generation_config.api_key == "hunter2-key"
         saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
         return trainer.args.hub_token, saved.learning_rate, saved.deepspeed["zero_optimization"]
 
