@@ -183,6 +183,7 @@ class Console:
         try:
             # hf.Trainer makes a folder for each of its saves.
             folders: list[Folder] = [folder, *Path(folder).expanduser().glob("checkpoint-*")]
+            folders += Path(folder).expanduser().glob("run-*/checkpoint-*")
             return any(checkpoint.newest(each) for each in folders)
         except CheckpointError:
             return True  # Resuming says what is damaged, and which older saves there are.
