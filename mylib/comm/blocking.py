@@ -1,6 +1,6 @@
 """What a thread is blocked on, as far as its Python stack shows."""
 
-import linecache
+import dis
 import sys
 import traceback
 from contextlib import suppress
@@ -28,4 +28,9 @@ def ranks_awaited_by(thread: int) -> list[int]:
 def waits_for_work(thread: int) -> bool:
     """Whether it is in the `wait` of an asynchronous call, which has no frame of its own."""
     top = sys._current_frames().get(thread)
-    return top is not None and ".wait(" in linecache.getline(top.f_code.co_filename, top.f_lineno)
+    if top is None:
+        return False
+    # By its bytecode, as a function that came from a notebook has no source here.
+    done = (each for each in dis.get_instructions(top.f_code) if each.offset <= top.f_lasti)
+    names = [each.argval for each in done if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    return names[-1:] == ["wait"]
