@@ -12,3 +12,7 @@ make gpu-packages
 test "$(du --summarize --block-size=MB build/gpu-packages | tr -dc 0-9)" -lt 60
 make check-gpu PYTHON=build/gpu-machine/bin/python \
     ARGS="--simulated --minutes 30 --tests tests/engine/test_parity.py"
+
+# Out of time, it fails, and its report says so.
+make check-gpu PYTHON=build/gpu-machine/bin/python ARGS="--simulated --minutes 0.2" && exit 1
+grep -q 'CUT SHORT' build/check-gpu.md

@@ -147,7 +147,7 @@ def _wait_for(events: Sequence[torch.cuda.Event], training: torch.cuda.Stream) -
 def _references(parameters: Sequence[nn.Parameter]) -> list[tuple[int, int]]:
     """To each, from Python and from torch's C++."""
     # A graph that is still alive refers to them through these nodes, so have them in any case.
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         _nodes = [torch.autograd.graph.get_gradient_edge(each) for each in parameters]
     return [(sys.getrefcount(each), tensor_users(each)) for each in parameters]
 

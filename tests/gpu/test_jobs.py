@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 
 import mylib
 from tests.hf import scripts
-from tests.planner.test_measured import convolutional, decoder, encoder_decoder
+from tests.planner.test_measured import each_model
 
 pytestmark = [
     pytest.mark.gpu,
@@ -150,15 +150,7 @@ def test_the_trainer_trains_evaluates_and_resumes_as_the_stock_one(ranks, tmp_pa
     scripts.assert_equal(scripts.on_ranks(ranks, 2, ours, str(tmp_path / "checkpoint-4")), weights)
 
 
-@pytest.mark.parametrize(
-    ("build", "settings"),
-    [
-        (decoder, {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2}),
-        (encoder_decoder, {}),
-        (convolutional, {}),
-    ],
-    ids=["llama-bf16", "t5", "convolutional"],
-)
+@each_model
 def test_the_planners_peak(ranks, build, settings):
     def measure(label, zero):
         zero |= {"reduce_bucket_size": 100_000, "stage3_prefetch_bucket_size": 150_000}

@@ -12,7 +12,10 @@ from torch import nn
 from mylib.zero import overlap
 from tests.engine.harness import Job, Stack, assert_same, inputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("transport")]
+
+# gloo's threads keep views of the weights a while, so a single GPU runs one rank over NCCL.
+SIZE = 2 if torch.cuda.device_count() > 1 else 1
 
 # A bucket for each parameter.
 JOB = Job(Stack, zero={"reduce_bucket_size": 1})
@@ -55,8 +58,8 @@ def test_every_read_after_a_step_sees_the_new_weights(ranks, stage):
             found[name] = read(model).detach().clone()
         return found
 
-    for found in ranks(2, run):
-        assert_same(found, dict.fromkeys(READS, JOB.reference(2)[NAME]))
+    for found in ranks(SIZE, run):
+        assert_same(found, dict.fromkeys(READS, JOB.reference(SIZE)[NAME]))
 
 
 @pytest.mark.simulated
@@ -65,7 +68,7 @@ def test_without_its_wait_the_overlap_reads_weights_that_have_not_come(ranks):
         overlap._wait_for = lambda *_: None
         return JOB.advance(JOB.start(2), steps=1)(inputs(0, 0)).isnan().all()
 
-    assert all(ranks(2, run, fresh=True))
+    assert all(ranks(SIZE, run, fresh=True))
 
 
 KEPT = {
@@ -84,13 +87,13 @@ def test_what_the_script_keeps_is_up_to_date_and_holds_up_no_other_layer(ranks, 
         JOB.advance(engine)
         return read().clone(), isinstance(engine.blocks[0].up._parameters, dict)
 
-    weight, other_was_waited_for = ranks(2, run)[0]
-    torch.testing.assert_close(weight, JOB.reference(2)[NAME], atol=2e-6, rtol=0)
+    weight, other_was_waited_for = ranks(SIZE, run)[0]
+    torch.testing.assert_close(weight, JOB.reference(SIZE)[NAME], atol=2e-6, rtol=0)
     assert not other_was_waited_for
 
 
 def test_a_pickle_of_the_model_needs_no_mylib(ranks):
-    assert b"mylib" not in ranks(2, lambda: pickle.dumps(JOB.advance(JOB.start(2)).module))[0]
+    assert b"mylib" not in ranks(SIZE, lambda: pickle.dumps(JOB.advance(JOB.start(2)).module))[0]
 
 
 def test_an_edit_after_a_step_lands_on_the_new_weights(ranks):
@@ -100,8 +103,8 @@ def test_an_edit_after_a_step_lands_on_the_new_weights(ranks):
             engine.module.get_parameter(NAME).mul_(2)
         return engine.full_state_dict()
 
-    expected = JOB.reference(2)
-    assert_same(ranks(2, run)[0], expected | {NAME: 2 * expected[NAME]}, 4e-6)
+    expected = JOB.reference(SIZE)
+    assert_same(ranks(SIZE, run)[0], expected | {NAME: 2 * expected[NAME]}, 4e-6)
 
 
 @pytest.mark.parametrize("what", ["engine", "model", "blocks"])
@@ -122,6 +125,6 @@ def test_a_whole_graph_compiles_at_any_time_and_not_again_and_again(ranks, what,
         return engine.full_state_dict(), len(graphs)
 
     job = JOB.but(steps=6)
-    weights, graphs = ranks(2, run)[0]
-    assert_same(weights, job.reference(2))
+    weights, graphs = ranks(SIZE, run)[0]
+    assert_same(weights, job.reference(SIZE))
     assert graphs <= 2

@@ -111,7 +111,7 @@ def measure(build, settings, stage):
     return peak, option.memory.total("device")
 
 
-@pytest.mark.parametrize(
+each_model = pytest.mark.parametrize(
     ("build", "settings"),
     [
         (decoder, {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2}),
@@ -120,6 +120,9 @@ def measure(build, settings, stage):
     ],
     ids=["llama-bf16", "t5", "convolutional"],
 )
+
+
+@each_model
 def test_the_predicted_peak_is_within_a_tenth_in_every_stage(ranks, build, settings):
     def run():
         return [measure(build, settings, stage) for stage in range(4)]
