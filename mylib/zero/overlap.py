@@ -101,7 +101,7 @@ class _Gate(MutableMapping[str, Any]):
     """Waits before it hands over a parameter, and then puts the module's own table back."""
 
     def __init__(self, module: nn.Module, wait: Callable[[], None]) -> None:
-        self._table = parameter_table(module)
+        self._table: dict[str, Any] = parameter_table(module)
         self._closed: tuple[nn.Module, Callable[[], None]] | None = module, wait
         vars(module)["_parameters"] = self
 
