@@ -81,6 +81,12 @@ class TrainerMixin(Saving):
         self._assumed = None
         return super().train(self._prepare_checkpoints(resume_from_checkpoint), *args, **options)
 
+    def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
+        if not self.args.auto_find_batch_size:
+            # On a resume, older releases take the saved size over one that the user has changed.
+            batch_size = self._train_batch_size = self.args.train_batch_size
+        return super()._inner_training_loop(batch_size, **options)
+
     def set_initial_training_values(self, *args: Any, **options: Any) -> Any:
         values = super().set_initial_training_values(*args, **options)
         self._settled = self._settle(steps=values[-1])
