@@ -159,6 +159,7 @@ def test_from_pip_install_to_a_run_in_mlflow(layers, tmp_path):
     # The shipped profiles themselves, on this Python, as far as they go without PyTorch's index.
     write_machine(HOSTS["K80"], tmp_path)
     k80 = variables | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    k80["CUDA_VISIBLE_DEVICES"] = "0"  # The tests hide the machine's own GPUs.
     plan = run(python, "-m", "mylib", "bootstrap", "--dry-run", **k80)
     assert "no code for Tesla K80" in plan and "databricks-14.3-cu118 is made for this" in plan
     assert "torch 2.2.2+cu121 -> 2.2.1+cu118" in plan
