@@ -20,7 +20,6 @@ _TICK_SECONDS = 0.5
 _TICKS_TO_CALL_DEADLOCK = 20
 # Long enough for a host that can hear of the fault to raise it as an error.
 _TICKS_TO_END_PROCESS = 6
-_UNSET = "-"
 
 
 class Watchdog:
@@ -113,7 +112,9 @@ class Watchdog:
             if self._deadlocked_ticks[rank] >= _TICKS_TO_CALL_DEADLOCK:
                 fault = fault or deadlock
             if fault is not None:
-                self.verdict = self._store.compare_set("verdict", _UNSET, fault).decode()
+                if self._store.add("faults", 1) == 1:
+                    self._publish("verdict", fault)
+                self.verdict = self._fetch("verdict") or fault
 
     def _end_process(self) -> None:
         cause = self.verdict or "The program has ended on another rank."
@@ -126,19 +127,24 @@ class Watchdog:
         os._exit(1)
 
     def _post(self, post: Post) -> None:
-        if self._store is not None and post != self._posted:
-            self._store.set(str(self._rank), post.encode())
+        if post != self._posted:
+            self._publish(str(self._rank), post.encode())
         self._posted = post
 
     def _read(self, rank: int) -> Post | None:
         text = self._fetch(str(rank))
         return None if text is None else Post.decode(text)
 
+    def _publish(self, key: str, text: str) -> None:
+        if (store := self._store) is not None:
+            store.set(key, text)
+            store.add(f"{key}/writes", 1)
+
     def _fetch(self, key: str) -> str | None:
-        """`get` would wait for a missing key, and torch 2.2's stores have no `check`."""
+        """`get` waits for a missing key. torch 2.2 has no `check`, and `compare_set` can crash."""
         store = self._store
-        text = _UNSET if store is None else store.compare_set(key, "", _UNSET).decode()
-        return None if text == _UNSET else text
+        is_there = store is not None and store.add(f"{key}/writes", 0)
+        return store.get(key).decode() if store is not None and is_there else None
 
 
 def _deadlock(ours: Post, theirs: Post) -> str | None:
