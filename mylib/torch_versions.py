@@ -184,7 +184,7 @@ def never_compiled(function: Callable[..., Any], reason: str) -> Callable[..., A
 
 
 def before_compiling(callback: Callable[..., None]) -> None:
-    """Have it called as each compilation starts. torch 2.2 can't, and has no need to."""
+    """Have it called as each compilation starts, in the versions that can."""
     handler = getattr(import_module("torch._dynamo"), "callback_handler", None)
     if handler is not None and callback not in handler.start_callbacks:
         handler.register_start_callback(callback)
@@ -202,6 +202,7 @@ def _compiler_is_loaded() -> bool:
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 # Exchanges the memory of two storages, one of them empty.
 swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+COUNTS_TENSOR_USERS = hasattr(torch.Tensor, "_use_count")  # From 2.3 on.
 copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
 zero_each = torch._foreach_zero_

@@ -40,6 +40,7 @@ def test_a_callback_runs_before_the_compiler_reads_a_module():
     assert calls
 
 
+@pytest.mark.skipif(not torch_versions.COUNTS_TENSOR_USERS, reason="this torch has no overlap")
 def test_references_to_a_parameter_are_counted_alike_with_a_graph_or_without():
     parameters = [torch.nn.Parameter(torch.ones(1))]
     before = overlap._references(parameters)

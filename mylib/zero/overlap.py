@@ -17,10 +17,22 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from mylib.torch_versions import before_compiling, parameter_table, storage_users, tensor_users
+from mylib.comm import Group
+from mylib.torch_versions import (
+    COUNTS_TENSOR_USERS,
+    before_compiling,
+    parameter_table,
+    storage_users,
+    tensor_users,
+)
 from mylib.zero.bucket import Bucket
 
 _overlaps: "WeakSet[GatherOverlap]" = WeakSet()
+
+
+def can_overlap(group: Group) -> bool:
+    """Only between GPUs, and with a torch that can tell who refers to a parameter."""
+    return group.transport.sums_in_transit and COUNTS_TENSOR_USERS
 
 
 class GatherOverlap:

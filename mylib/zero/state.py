@@ -25,7 +25,7 @@ from mylib.zero.gradients import Contents, Gradients
 from mylib.zero.inventory import take_inventory
 from mylib.zero.layout import lay_out
 from mylib.zero.lease import Lease
-from mylib.zero.overlap import GatherOverlap
+from mylib.zero.overlap import GatherOverlap, can_overlap
 from mylib.zero.placement import Allocator, Place
 from mylib.zero.recycling import Recycler
 from mylib.zero.reduction import Reducer
@@ -90,7 +90,7 @@ class ZeroState:
         if settings.stage == 3:
             gatherer = Gatherer(self.buckets, group, settings.prefetch_numel)
             self._follower = Follower(self.units, self.buckets, gatherer, self.reducer, group)
-        elif settings.stage > 0 and self.lease is not None and group.transport.sums_in_transit:
+        elif settings.stage > 0 and self.lease is not None and can_overlap(group):
             lists = [self.parameters, *self.lease.original]
             self._overlap = GatherOverlap(model, self.gradients.buckets, lists)
 
