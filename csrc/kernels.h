@@ -10,55 +10,37 @@
 // to the bit in every variant, and wherever a shard's boundary falls.
 #pragma once
 
+#include "compact_kernels.h"
 #include "rules/adagrad.h"
 #include "rules/adam.h"
 #include "rules/lamb.h"
 #include "rules/lion.h"
-#include "span.h"
+#include "rules/muon.h"
+#include "update.h"
 
 // X(name, arguments)
-#define MYLIB_KERNELS(X)          \
-  X(adam, Update<Adam>)           \
-  X(lion, Update<Lion>)           \
-  X(adagrad, Update<Adagrad>)     \
-  X(lamb_moments, LambMoments)    \
-  X(lamb_totals, SpanTotals<2>)   \
-  X(lamb_apply, LambApply)        \
-  X(reduce, Reduce)               \
-  X(sum_of_squares, SumOfSquares) \
-  X(span_totals, SpanTotals<1>)   \
+#define MYLIB_KERNELS(X)                       \
+  X(adam, Update<Adam>)                        \
+  X(lion, Update<Lion>)                        \
+  X(adagrad, Update<Adagrad>)                  \
+  X(muon, Update<MuonMomentum>)                \
+  X(descent, Update<Descent>)                  \
+  X(compact_adam, CompactUpdate<Adam>)         \
+  X(compact_lion, CompactUpdate<Lion>)         \
+  X(compact_muon, CompactUpdate<MuonMomentum>) \
+  X(compact_descent, CompactUpdate<Descent>)   \
+  X(encode, Convert<true>)                     \
+  X(decode, Convert<false>)                    \
+  X(lamb_moments, LambMoments)                 \
+  X(lamb_totals, SpanTotals<2>)                \
+  X(lamb_apply, LambApply)                     \
+  X(reduce, Reduce)                            \
+  X(sum_of_squares, SumOfSquares)              \
+  X(span_totals, SpanTotals<1>)                \
   X(total, Total)
 
 namespace mylib {
 namespace {
-
-// Small weights may still be in the cache at the next forward pass, and a line that has just been
-// read is slow to write past it.
-MYLIB_INLINE bool has_cold_weights(const Span& span) {
-  const bool was_read =
-      span.follows_weights || span.weights == span.grad || span.weights == span.master;
-  return span.length >= 16 * kChunk && !was_read;
-}
-
-// A weight that is no longer its master's rounding has been edited, and replaces the master.
-template <class At>
-MYLIB_INLINE auto load_weight(const At& at, const Span& span) {
-  const auto master = at.load(span.master, span.master_dtype);
-  if (!span.follows_weights) return master;
-  const auto weight = at.load(span.weights, span.weights_dtype);
-  return if_equal(at.rounded(master, span.weights_dtype), weight, master, weight);
-}
-
-template <class At, class V>
-MYLIB_INLINE void store_weight(const At& at, V weight, const Span& span) {
-  at.store(weight, span.master, span.master_dtype);
-  if (!span.weights) return;
-  if (has_cold_weights(span)) {
-    at.store_past_cache(weight, span.weights, span.weights_dtype);
-  } else {
-    at.store(weight, span.weights, span.weights_dtype);
-  }
-}
 
 template <class Rule>
 struct Update {
@@ -72,17 +54,11 @@ MYLIB_INLINE void process(const Update<Rule>& args, int64 chunk) {
   const Span span = args.table.spans[find_span(args.table, chunk)];
   const Rule rule = args.rule;
   for_each(elements_of(chunk, span), [&](auto at) MYLIB_LOOP {
-    auto first = at.load(span.first_state);
-    auto weight = load_weight(at, span);
     const auto grad = at.load(span.grad, span.grad_dtype) * rule.grad_scale;
-    if constexpr (Rule::kStates == 2) {
-      auto second = at.load(span.second_state);
-      weight = rule(weight, grad, first, second);
-      at.store(second, span.second_state);
-    } else {
-      weight = rule(weight, grad, first);
-    }
-    at.store(first, span.first_state);
+    decltype(at.load(nullptr)) first{}, second{};
+    load_state<Rule>(at, span, first, second);
+    const auto weight = step(rule, load_weight(at, span), grad, first, second);
+    store_state<Rule>(at, span, first, second);
     store_weight(at, weight, span);
   });
 }

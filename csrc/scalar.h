@@ -23,6 +23,9 @@ MYLIB_INLINE float float_of(uint32 bits) {
 MYLIB_INLINE float root(float value) { return __builtin_sqrtf(value); }
 #endif
 
+MYLIB_INLINE float from_integer(uint32 bits) { return float(int(bits)); }
+MYLIB_INLINE uint32 to_integer(float value) { return uint32(int(value)); }
+
 // These three serve a CPU's vectors as well, for which `?:` chooses lane by lane.
 template <class V>
 MYLIB_INLINE V sign(V value) {

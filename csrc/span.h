@@ -14,13 +14,18 @@ constexpr int64 kChunk = 16384;
 struct Span {
   void* master;
   const void* grad;
-  float* first_state;
-  float* second_state;
-  void* weights;  // may be null
+  void* first_state;
+  void* second_state;
+  void* weights;     // may be null
+  void* correction;  // may be null; the byte below each of a bfloat16 master's two
   int64 length;
   int64 first_chunk;
   DType master_dtype, grad_dtype, weights_dtype;
   int follows_weights;  // they may have been edited since they were rounded from the master
+  int is_encoded;       // the state is in blocks of the codec, and not floats
+  int is_stochastic;    // in how it rounds a bfloat16 master
+  uint32 origin;        // where the span's elements are in the stream of noise
+  int padding;
 };
 
 struct Table {

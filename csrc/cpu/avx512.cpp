@@ -7,6 +7,7 @@ namespace {
 
 using Vec = __m512;
 using Halves = __m256i;
+using Bits = uint32 __attribute__((vector_size(64)));
 
 MYLIB_INLINE Vec root(Vec value) { return _mm512_sqrt_ps(value); }
 MYLIB_INLINE void stream(Halves* to, Halves halves) { _mm256_stream_si256(to, halves); }
@@ -29,6 +30,18 @@ MYLIB_INLINE Halves to_bfloat16(Vec value) {
   const __m512i nan = _mm512_set1_epi32(kBfloat16NaN);
   return _mm512_cvtepi32_epi16(_mm512_mask_srli_epi32(nan, is_number, carried, 16));
 }
+
+MYLIB_INLINE Bits bits_of(Vec value) { return Bits(value); }
+MYLIB_INLINE Vec float_of(Bits bits) { return Vec(bits); }
+MYLIB_INLINE Vec from_integer(Bits bits) { return _mm512_cvtepi32_ps(__m512i(bits)); }
+MYLIB_INLINE Bits to_integer(Vec value) { return Bits(_mm512_cvttps_epi32(value)); }
+MYLIB_INLINE Bits from_bytes(const signed char* from) {
+  return Bits(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+MYLIB_INLINE void to_bytes(Bits bits, signed char* to) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(bits)));
+}
+MYLIB_INLINE uint32 largest_in_block(Bits bits) { return _mm512_reduce_max_epu32(__m512i(bits)); }
 
 struct SquareLanes {
   __m512d low{}, high{};

@@ -7,6 +7,7 @@ namespace {
 
 using Vec = float32x4_t;
 using Halves = uint16x4_t;
+using Bits = uint32x4_t;
 
 MYLIB_INLINE Vec root(Vec value) { return vsqrtq_f32(value); }
 // Arm's cores notice for themselves when whole lines are being overwritten.
@@ -28,6 +29,22 @@ MYLIB_INLINE Halves to_bfloat16(Vec value) {
   const Halves is_number = vmovn_u32(vceqq_f32(value, value));
   return vbsl_u16(is_number, rounded, vdup_n_u16(kBfloat16NaN));
 }
+
+MYLIB_INLINE Bits bits_of(Vec value) { return vreinterpretq_u32_f32(value); }
+MYLIB_INLINE Vec float_of(Bits bits) { return vreinterpretq_f32_u32(bits); }
+MYLIB_INLINE Vec from_integer(Bits bits) { return vcvtq_f32_s32(vreinterpretq_s32_u32(bits)); }
+MYLIB_INLINE Bits to_integer(Vec value) { return vreinterpretq_u32_s32(vcvtq_s32_f32(value)); }
+MYLIB_INLINE Bits from_bytes(const signed char* from) {
+  uint32 four;
+  __builtin_memcpy(&four, from, sizeof four);
+  return vreinterpretq_u32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four)))));
+}
+MYLIB_INLINE void to_bytes(Bits bits, signed char* to) {
+  const uint16x4_t halves = vmovn_u32(bits);
+  const uint8x8_t bytes = vmovn_u16(vcombine_u16(halves, halves));
+  __builtin_memcpy(to, &bytes, 4);
+}
+MYLIB_INLINE uint32 largest_in_block(Bits bits) { return vmaxvq_u32(bits); }
 
 struct SquareLanes {
   float64x2_t low{}, high{};

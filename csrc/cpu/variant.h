@@ -1,16 +1,18 @@
 // Turns one instruction set's vectors into a variant of every kernel.
 //
 // The including file names its table of kernels in MYLIB_VARIANT. It defines `Vec` and `Halves`
-// (as many 16-bit values), the conversions between them, `root`, `stream` and `SquareLanes`.
+// (as many 16-bit values), `Bits` (as many 32-bit integers), the conversions between them and
+// bytes, `root`, `stream`, `largest_in_block` and `SquareLanes`.
 #pragma once
 
+#include "codec.h"
 #include "cpu/run.h"
-#include "scalar.h"
 
 namespace mylib {
 namespace {
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
+constexpr int kParts = kBlock / kLanes;
 // A core's own prefetchers stop at each page, and keep too few lines in flight to fill the bus.
 constexpr int64 kPrefetchElements = 1024;
 
@@ -38,6 +40,20 @@ struct Lanes {
     } else {
       stream(reinterpret_cast<Halves*>(static_cast<uint16*>(data) + index), narrow(value, dtype));
     }
+  }
+
+  // Each byte is signed.
+  MYLIB_INLINE Bits load_bytes(const void* data) const {
+    return from_bytes(here<const signed char>(data));
+  }
+
+  MYLIB_INLINE void store_bytes(Bits bits, void* data) const {
+    to_bytes(bits, static_cast<signed char*>(data) + index);
+  }
+
+  MYLIB_INLINE Bits indices() const {
+    static constexpr uint32 kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return read<Bits>(kCounting) + uint32(index);
   }
 
  private:
@@ -77,6 +93,17 @@ MYLIB_INLINE void for_each(Range range, Body body) {
   if constexpr (kLanes > 1) {
     for (; index < range.end; ++index) body(Element{index});
   }
+}
+
+template <class Body>
+MYLIB_INLINE void for_each_block(Range range, Body body) {
+  for (int64 index = range.begin; index < range.end; index += kBlock) body(Lanes{index});
+}
+
+// The compiler's own operators work on whole vectors.
+template <class Function, class... Vectors>
+MYLIB_INLINE auto lanewise(Function function, Vectors... vectors) {
+  return function(vectors...);
 }
 
 template <class Body>

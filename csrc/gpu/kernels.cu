@@ -4,7 +4,7 @@
 #include <hip/hip_runtime.h>
 #endif
 
-#include "scalar.h"
+#include "codec.h"
 
 namespace mylib {
 namespace {
@@ -12,6 +12,7 @@ namespace {
 constexpr int kThreads = 256;  // in a block; mylib/ops/gpu.py launches as many
 constexpr int kNarrowestWarp = 32;
 constexpr int kLanes = 4;
+constexpr int kParts = 1;  // A block of the codec is shared by eight neighbouring threads.
 
 struct alignas(16) Vec {
   float x, y, z, w;
@@ -20,6 +21,18 @@ struct alignas(16) Vec {
 struct alignas(8) Halves {
   uint16 x, y, z, w;
 };
+
+struct Bits {
+  uint32 x, y, z, w;
+};
+
+MYLIB_INLINE Vec four(float x, float y, float z, float w) { return {x, y, z, w}; }
+MYLIB_INLINE Bits four(uint32 x, uint32 y, uint32 z, uint32 w) { return {x, y, z, w}; }
+
+template <class Function, class... Vectors>
+MYLIB_INLINE auto lanewise(Function function, Vectors... v) {
+  return four(function(v.x...), function(v.y...), function(v.z...), function(v.w...));
+}
 
 #define MYLIB_OPERATOR(op)                                   \
   MYLIB_INLINE Vec operator op(Vec a, Vec b) {               \
@@ -103,6 +116,24 @@ struct Lanes {
   MYLIB_INLINE void store_past_cache(Vec value, void* data, DType dtype) const {
     store(value, data, dtype);
   }
+
+  // Each byte is signed. They move in pairs, as blocks of the codec are aligned no further.
+  MYLIB_INLINE Bits load_bytes(const void* data) const {
+    const uint16* pairs = static_cast<const uint16*>(data) + index / 2;
+    const auto widened = [](int byte) MYLIB_LOOP { return uint32(static_cast<signed char>(byte)); };
+    return {widened(pairs[0]), widened(pairs[0] >> 8), widened(pairs[1]), widened(pairs[1] >> 8)};
+  }
+
+  MYLIB_INLINE void store_bytes(Bits bits, void* data) const {
+    uint16* pairs = static_cast<uint16*>(data) + index / 2;
+    pairs[0] = uint16((bits.x & 0xff) | bits.y << 8);
+    pairs[1] = uint16((bits.z & 0xff) | bits.w << 8);
+  }
+
+  MYLIB_INLINE Bits indices() const {
+    const uint32 first = uint32(index);
+    return {first, first + 1, first + 2, first + 3};
+  }
 };
 
 template <class Body>
@@ -112,6 +143,26 @@ MYLIB_INLINE void for_each(Range range, Body body) {
     body(Lanes{index});
   }
   if (rest + thread < range.end) body(Element{rest + thread});
+}
+
+template <class Body>
+MYLIB_INLINE void for_each_block(Range range, Body body) {
+  const int64 first = range.begin + threadIdx.x * kLanes;
+  for (int64 index = first; index < range.end; index += kThreads * kLanes) body(Lanes{index});
+}
+
+// The eight threads of a block of the codec call this together. The rest of their warp need not.
+MYLIB_INLINE uint32 largest_in_block(Bits bits) {
+  const auto larger = [](uint32 a, uint32 b) MYLIB_LOOP { return a > b ? a : b; };
+  uint32 largest = larger(larger(bits.x, bits.y), larger(bits.z, bits.w));
+  for (int lanes = 1; lanes < kBlock / kLanes; lanes *= 2) {
+#if defined(__HIP__)
+    largest = larger(largest, __shfl_xor(largest, lanes));
+#else
+    largest = larger(largest, __shfl_xor_sync(0xffu << (threadIdx.x & 24), largest, lanes));
+#endif
+  }
+  return largest;
 }
 
 template <class Body>

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 import xxhash
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-VERSION = 1
+VERSION = 2  # It adds encodings. A save without any is version 1, which more releases can open.
 
 # The keys that tensors are filed under. The optimizer's are this prefix and torch's name for them.
 WEIGHT, BUFFER, VALUE, OPTIMIZER = "weight", "buffer", "value", "optimizer."
@@ -40,6 +40,11 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     "complex64": (8, "C64"),
     "complex128": (16, None),
 }
+
+# Compact state is stored in blocks of this many elements. By each encoding's name: a block's bytes.
+BLOCK = 32
+CORRECTED = "corrected"
+ENCODINGS = {"linear": 34, "first_moment": 34, "second_moment": 34, CORRECTED: 96}
 
 # Every version opens like this, so that any release can tell a newer manifest from a damaged one.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",("version":([0-9]{1,9}),.*)', re.DOTALL)
@@ -78,6 +83,7 @@ class StoredTensor(_Record):
     dtype: str
     shape: Annotated[tuple[Count, ...], Field(max_length=64)]
     pieces: list[Piece]
+    encoding: str | None = None  # `dtype` is then that of the decoded values.
 
     @property
     def numel(self) -> int:
@@ -86,6 +92,19 @@ class StoredTensor(_Record):
     @property
     def itemsize(self) -> int:
         return DTYPES[self.dtype][0]
+
+    def nbytes_of(self, length: int) -> int:
+        """Of a run of elements that starts on a block."""
+        if self.encoding is None:
+            return length * self.itemsize
+        return -(-length // BLOCK) * ENCODINGS[self.encoding]
+
+    def has_valid_encoding(self) -> bool:
+        return self.encoding is None or (
+            self.encoding in ENCODINGS
+            and self.dtype in ("float32", "bfloat16", "float16")
+            and not any(piece.start % BLOCK for piece in self.pieces)
+        )
 
 
 class StoredFile(_Record):
@@ -121,7 +140,7 @@ class Contents(_Record):
             for name, file in self.files.items()
         ]
         pieces = [
-            Extent(piece.file, piece.offset, piece.length * tensor.itemsize, piece.checksum)
+            Extent(piece.file, piece.offset, tensor.nbytes_of(piece.length), piece.checksum)
             for _, _, tensor in self.each_tensor()
             for piece in tensor.pieces
         ]
@@ -142,7 +161,7 @@ class Summary(_Record):
 
 
 class Manifest(_Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     summary: Summary
     contents: Contents
 
@@ -151,7 +170,13 @@ class Manifest(_Record):
         return sum(file.nbytes for file in self.contents.files.values())
 
     def encode(self) -> bytes:
-        body = json.dumps(self.model_dump(mode="json"), separators=(",", ":")).encode()[1:]
+        document = self.model_dump(mode="json")
+        for key, name, tensor in self.contents.each_tensor():
+            if tensor.encoding is None:
+                del document["contents"]["tensors"][key][name]["encoding"]
+            else:
+                document["version"] = 2
+        body = json.dumps(document, separators=(",", ":")).encode()[1:]
         return b'{"checksum":"%s",%s' % (checksum(body).encode(), body)
 
     @classmethod
@@ -178,6 +203,8 @@ class Manifest(_Record):
         for key, name, tensor in self.contents.each_tensor():
             if tensor.dtype not in DTYPES or math.prod(filter(None, tensor.shape)) >= 1 << 58:
                 raise Damaged(f"gives {key} {name!r} an impossible dtype or shape")
+            if not tensor.has_valid_encoding():
+                raise Damaged(f"gives {key} {name!r} an impossible encoding")
             if not _tiles([(piece.start, piece.length) for piece in tensor.pieces], tensor.numel):
                 raise Damaged(f"has pieces of {key} {name!r} that don't add up to it")
         runs: dict[str, list[tuple[int, int]]] = {name: [] for name in self.contents.files}

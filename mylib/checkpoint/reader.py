@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.checkpoint import files, values
+from mylib import ops
+from mylib.checkpoint import encodings, files, values
 from mylib.checkpoint.deepspeed.layout import ViewPiece
 from mylib.checkpoint.deepspeed.objects import revive, tensor_of
 from mylib.checkpoint.folder import (
@@ -19,7 +20,15 @@ from mylib.checkpoint.folder import (
     layout_of,
     manifest_of,
 )
-from mylib.checkpoint.manifest import EXTRA_STATE, VALUE, Damaged, Extent, Piece, StoredTensor
+from mylib.checkpoint.manifest import (
+    BLOCK,
+    EXTRA_STATE,
+    VALUE,
+    Damaged,
+    Extent,
+    Piece,
+    StoredTensor,
+)
 from mylib.checkpoint.writer import memory_of
 from mylib.errors import CheckpointError
 
@@ -44,18 +53,28 @@ class Reader:
         """Fills a flat tensor, of any dtype and on any device, from element `start` on."""
         stored = self.tensors[key][name]
         in_place = run.is_cpu and run.stride(0) == 1 and run.dtype == self.dtype_of(stored)
-        reached, end = start, start + len(run)
-        index = bisect_right(stored.pieces, start, key=lambda piece: piece.start) - 1
-        while reached < end:
-            piece = stored.pieces[index]
-            stop = min(end, piece.start + piece.length)
-            part = run[reached - start : stop - start]
-            if in_place and len(part) == piece.length:
+        for piece, low, high in _overlaps(stored, start, start + len(run)):
+            part = run[low - start : high - start]
+            if in_place and not stored.encoding and len(part) == piece.length:
                 self._read(piece, part)
             else:
-                whole = self._hold(key, stored, piece)
-                part.copy_(whole[reached - piece.start : stop - piece.start])
-            reached, index = stop, index + 1
+                part.copy_(self._hold(key, stored, piece)[low - piece.start : high - piece.start])
+
+    def fill_blocks(
+        self, key: str, name: str, start: int, blocks: Tensor, curve: ops.Curve
+    ) -> None:
+        """As `fill`, for blocks of the codec. Those that were saved as such come back exactly."""
+        stored, size = self.tensors[key][name], ops.encoded_bytes
+        numel = len(blocks) // size(BLOCK) * BLOCK
+        stop = min(start + numel, stored.numel)
+        if stored.encoding != encodings.name_of(curve):
+            run = torch.zeros(numel, dtype=torch.float32, device=blocks.device)
+            self.fill(key, name, start, run[: stop - start])
+            ops.encode(run, blocks, curve)
+            return
+        for piece, low, high in _overlaps(stored, start, stop):
+            saved = self._blocks(stored, piece)[size(low - piece.start) : size(high - piece.start)]
+            blocks[size(low - start) : size(high - start)] = saved
 
     def tensor(self, key: str, name: str) -> Tensor:
         stored = self.tensors[key][name]
@@ -84,10 +103,19 @@ class Reader:
 
     def _hold(self, key: str, stored: StoredTensor, piece: Piece) -> Tensor:
         if key not in self._held or self._held[key][0] is not piece:
-            whole = torch.empty(piece.length, dtype=self.dtype_of(stored), device="cpu")
-            self._read(piece, whole)
-            self._held[key] = piece, whole
+            dtype = self.dtype_of(stored)
+            if stored.encoding:
+                whole = encodings.decoded(self._blocks(stored, piece), stored.encoding, dtype)
+            else:
+                whole = torch.empty(piece.length, dtype=dtype, device="cpu")
+                self._read(piece, whole)
+            self._held[key] = piece, whole[: piece.length]
         return self._held[key][1]
+
+    def _blocks(self, stored: StoredTensor, piece: Piece) -> Tensor:
+        blocks = torch.empty(stored.nbytes_of(piece.length), dtype=torch.uint8, device="cpu")
+        self._read(piece, blocks)
+        return blocks
 
     def _read(self, piece: Piece, into: Tensor) -> None:
         extent = Extent(piece.file, piece.offset, into.nbytes, piece.checksum)
@@ -137,3 +165,13 @@ class DeepSpeedReader(Reader):
 
 def reader_for(save: Save) -> Reader:
     return DeepSpeedReader(save) if isinstance(save, DeepSpeedSave) else Reader(save)
+
+
+def _overlaps(stored: StoredTensor, start: int, stop: int) -> Iterator[tuple[Piece, int, int]]:
+    """The pieces that have these elements, each with the range of them that it has."""
+    index = bisect_right(stored.pieces, start, key=lambda piece: piece.start) - 1
+    while start < stop:
+        piece = stored.pieces[index]
+        end = min(stop, piece.start + piece.length)
+        yield piece, start, end
+        start, index = end, index + 1

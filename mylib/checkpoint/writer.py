@@ -16,7 +16,15 @@ from torch import Tensor
 
 from mylib.checkpoint import files, values
 from mylib.checkpoint.folder import data_file
-from mylib.checkpoint.manifest import VALUE, Contents, Piece, StoredFile, StoredTensor, checksum
+from mylib.checkpoint.manifest import (
+    BLOCK,
+    VALUE,
+    Contents,
+    Piece,
+    StoredFile,
+    StoredTensor,
+    checksum,
+)
 from mylib.errors import CheckpointError
 from mylib.ops.swap import aligned_empty
 
@@ -76,13 +84,29 @@ class Writer:
 
     def add_run(self, key: str, name: str, shape: tuple[int, ...], start: int, run: Tensor) -> None:
         """Adds the elements from `start` on of a flattened tensor. Other calls add the rest."""
-        named = self._tensors.setdefault(key, {})
-        if name not in named:
-            named[name] = StoredTensor(dtype=values.dtype_name(run.dtype), shape=shape, pieces=[])
-        stored = named[name]
+        stored = self._stored(key, name, shape, run.dtype)
         most = min(PIECE_BYTES, self._file_bytes) // stored.itemsize
         for skip in range(0, len(run), most):
-            self._stage(f"{key}/{name}", stored, start + skip, run[skip : skip + most])
+            part = run[skip : skip + most]
+            self._stage(f"{key}/{name}", stored, start + skip, len(part), part)
+
+    def add_blocks(
+        self,
+        key: str,
+        name: str,
+        shape: tuple[int, ...],
+        start: int,
+        blocks: Tensor,
+        encoding: str,
+        dtype: torch.dtype,
+    ) -> None:
+        """As `add_run`, for elements that are encoded, and that decode to `dtype`."""
+        stored = self._stored(key, name, shape, dtype, encoding)
+        rows = blocks.view(-1, stored.nbytes_of(BLOCK))
+        for part in rows.split(min(PIECE_BYTES, self._file_bytes) // rows.shape[1]):
+            length = min(len(part) * BLOCK, stored.numel - start)
+            self._stage(f"{key}/{name}", stored, start, length, part.view(-1))
+            start += length
 
     def finish(self) -> Contents:
         """Starts the last write. The contents are final, but not yet all on the disk."""
@@ -107,12 +131,31 @@ class Writer:
         self._lent.clear()
         self._buffer = None
 
-    def _stage(self, label: str, stored: StoredTensor, start: int, run: Tensor) -> None:
+    def _stored(
+        self,
+        key: str,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        encoding: str | None = None,
+    ) -> StoredTensor:
+        named = self._tensors.setdefault(key, {})
+        if name not in named:
+            named[name] = StoredTensor(
+                dtype=values.dtype_name(dtype), shape=shape, pieces=[], encoding=encoding
+            )
+        return named[name]
+
+    def _stage(
+        self, label: str, stored: StoredTensor, start: int, length: int, run: Tensor
+    ) -> None:
         if self._used + run.nbytes > self._file_bytes:
             self._start_write()
         memory = memory_of(self._copy(run))
-        entry = files.Entry(f"{label}@{start}", stored.dtype, (len(run),), run.nbytes)
-        piece = Piece(start, len(run), "", self._used, checksum(memory))
+        entry = files.Entry(
+            f"{label}@{start}", values.dtype_name(run.dtype), (len(run),), run.nbytes
+        )
+        piece = Piece(start, length, "", self._used, checksum(memory))
         self._staged.append(_Staged(entry, stored, piece))
         self._used += run.nbytes
 

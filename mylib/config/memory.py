@@ -28,6 +28,9 @@ _BUCKETS_IN_FLIGHT = 3
 _TILE = 1 << 21
 _TILES_IN_FLIGHT = 4
 
+# By master_weight_bits: what a master weight takes beside its 16-bit weight.
+MASTER_BYTES = {32: 4, 24: 1, 16: 0}
+
 _FP32 = 4
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _OFFLOAD_PLACES: dict[str, Place] = {"cpu": "host", "nvme": "disk"}

@@ -113,6 +113,9 @@ def conflicts(config: Keys) -> Iterator[Problem]:
     if config.fp16.enabled and config.bf16.enabled:
         yield Problem("fp16.enabled", "is true, and so is bf16.enabled; choose one")
     zero = config.zero_optimization
+    if zero.master_weight_bits < 32 and not config.bf16.enabled:
+        message = f"is {zero.master_weight_bits}, which needs bf16.enabled; turn that on, or use 32"
+        yield Problem("zero_optimization.master_weight_bits", message)
     for name in ("offload_optimizer", "offload_param"):
         if zero[name].device == "nvme" and not zero[name].nvme_path:
             path = f"zero_optimization.{name}.nvme_path"

@@ -9,7 +9,7 @@ from mylib.config.fields import Block, harmless, key, refused
 from mylib.config.optimizers import Optimizer, Scheduler
 from mylib.config.zero import Aio, Zero
 
-_FP32_MASTER = "mylib keeps master weights and optimizer state in fp32."
+_FP32_MASTER = "Has no effect. See `master_weight_bits` and `optimizer_state_bits`."
 _ONLY_FP16 = "Belongs to `fp16`. It has no effect here, as bf16 needs no loss scale."
 
 

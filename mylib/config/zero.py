@@ -50,6 +50,14 @@ class Zero(Block):
         OffloadOptimizer(), "Keeps master weights and optimizer state off the device."
     )
     offload_param: OffloadParam = key(OffloadParam(), "Keeps stage 3's shards off the device.")
+    optimizer_state_bits: Literal[32, 8] = key(
+        32, "With 8, the moments of AdamW, Lion or Muon take a quarter of the memory. It is lossy."
+    )
+    master_weight_bits: Literal[32, 24, 16] = key(
+        32,
+        "Under `bf16`, 24 keeps one byte beside each weight in place of four, and 16 keeps none. "
+        "Both round stochastically, and are lossy.",
+    )
     units: list[str] = key(
         [],
         "The modules that stage 3 gathers whole, as class names or globs of module names, where "

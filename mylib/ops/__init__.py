@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from mylib import extra_names
 from mylib.ops.batch import Batch, Span
 from mylib.ops.calls import (
+    decode,
+    encode,
     lamb_apply,
     lamb_moments,
     reduce,
@@ -12,19 +14,26 @@ from mylib.ops.calls import (
     sum_of_squares,
     update,
 )
+from mylib.ops.codec import Curve, encoded_bytes
 from mylib.ops.cpu import set_threads
 from mylib.ops.dispatch import prepare
 from mylib.ops.reference import with_edits
-from mylib.ops.rules import Adagrad, Adam, Lamb, Lion, Rule
+from mylib.ops.rules import Adagrad, Adam, Descent, Lamb, Lion, MuonMomentum, Rule
 
 __all__ = [
     "Adagrad",
     "Adam",
     "Batch",
+    "Curve",
+    "Descent",
     "Lamb",
     "Lion",
+    "MuonMomentum",
     "Rule",
     "Span",
+    "decode",
+    "encode",
+    "encoded_bytes",
     "lamb_apply",
     "lamb_moments",
     "prepare",

@@ -7,10 +7,11 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from mylib.ops import codec
 from mylib.ops.batch import CHUNK, STORED, Batch, Span
 from mylib.ops.kernels import Kernels
 from mylib.ops.reference import Reference
-from mylib.ops.rules import Adagrad, Adam, Lamb, Lion, Rule
+from mylib.ops.rules import Adagrad, Adam, Compactable, Descent, Lamb, Lion, MuonMomentum, Rule
 
 _RULES: dict[str, Rule] = {
     "adamw": Adam(lr=0.1, eps=1e-3, weight_decay=0.1),
@@ -18,6 +19,8 @@ _RULES: dict[str, Rule] = {
     "lion": Lion(lr=0.1, weight_decay=0.1),
     "adagrad": Adagrad(lr=0.1, lr_decay=0.1, weight_decay=0.1),
     "lamb": Lamb(lr=0.1, eps=1e-3, weight_decay=0.1),
+    "muon": MuonMomentum(),
+    "descent": Descent(lr=0.1, weight_decay=0.1),
 }
 # One for each dtype: a few vectors and a tail, a second chunk, and less than a vector.
 _QUICK_LENGTHS = (133, CHUNK + 37, 3)
@@ -56,6 +59,12 @@ def disagreements(
     """Each kernel's name, with how it differs from its reference, or None if it doesn't."""
     cases: dict[str, Callable[[Kernels, _Inputs], list[Tensor]]] = {
         **{name: partial(_update, rule) for name, rule in _RULES.items()},
+        **{
+            f"compact {name}": partial(_compact_update, rule)
+            for name, rule in _RULES.items()
+            if isinstance(rule, Compactable) and name != "adam"
+        },
+        "codec": _convert,
         "reduce": _reduce,
         "sum_of_squares": _sum_of_squares,
     }
@@ -84,6 +93,38 @@ def _update(rule: Rule, kernels: Kernels, inputs: _Inputs) -> list[Tensor]:
     return [squares, *(tensor for tensor in written if tensor is not None)]
 
 
+def _compact_update(rule: Compactable, kernels: Kernels, inputs: _Inputs) -> list[Tensor]:
+    def span(master_bits: int, is_encoded: bool) -> Span:
+        length = codec.padded(inputs.lengths[0])
+        state = [inputs.take(length).abs_() for _ in rule.state_keys]
+        return Span(
+            inputs.take(length, torch.float32 if master_bits == 32 else torch.bfloat16),
+            inputs.take(length),
+            tuple(map(codec.encoded, state, codec.STATE_CURVES) if is_encoded else state),
+            correction=codec.corrections_of(inputs.take(length)) if master_bits == 24 else None,
+            is_stochastic=master_bits < 32,
+            origin=master_bits,
+        )
+
+    spans = span(32, True), span(24, True), span(16, False)
+    kernels.update(rule, Batch(spans), 3, 0.5)
+    assert spans[1].correction is not None
+    # Rounding to 24 bits may turn a float32's last digit into as much as the tolerance.
+    corrected = codec.corrected(spans[1].master, spans[1].correction) / 8
+    return [spans[0].master, corrected, spans[2].master, *(t for s in spans for t in s.state)]
+
+
+def _convert(kernels: Kernels, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for curve, dtype in zip(codec.Curve, STORED, strict=True):
+        values = inputs.take(codec.padded(inputs.lengths[0]), dtype)
+        blocks = torch.empty_like(expected := codec.encoded(values, curve))
+        kernels.encode(values, blocks, curve)
+        kernels.decode(expected, values, curve)
+        results += [blocks, values]
+    return results
+
+
 def _reduce(kernels: Kernels, inputs: _Inputs) -> list[Tensor]:
     results = []
     for (length, dtype), accumulate in product(
@@ -105,6 +146,9 @@ def _sum_of_squares(kernels: Kernels, inputs: _Inputs) -> list[Tensor]:
 
 
 def _difference(found: Tensor, expected: Tensor) -> str | None:
+    if found.dtype == torch.uint8:  # Now and then, a rounding tips a value to the next code.
+        wrong = int((found != expected).sum())
+        return f"{wrong} of {len(found)} encoded bytes differ" if wrong > len(found) / 50 else None
     # A float32 that is off by a rounding can land on the neighbouring 16-bit value.
     tolerance = max(1e-5, torch.finfo(found.dtype).eps)
     found, expected = found.view(-1), expected.view(-1)

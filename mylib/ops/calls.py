@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mylib.ops.batch import FLOAT32, FLOAT64, STORED, Batch, check_tensor
+from mylib.ops.batch import FLOAT32, FLOAT64, STORED, Batch, check_blocks, check_tensor
+from mylib.ops.codec import Curve
 from mylib.ops.dispatch import REFERENCE, kernels_for
 from mylib.ops.kernels import Kernels
-from mylib.ops.rules import Lamb, Rule
+from mylib.ops.rules import Compactable, Lamb, Rule
 
 
 def update(rule: Rule, batch: Batch, *, step: int, grad_scale: float = 1.0) -> None:
@@ -24,6 +25,19 @@ def update(rule: Rule, batch: Batch, *, step: int, grad_scale: float = 1.0) -> N
         lamb_apply(rule, batch, step=step, ratios=rule.trust_ratios(squares))
     elif batch:
         _checked_kernels(rule, batch, step).update(rule, batch, step, grad_scale)
+
+
+def encode(values: Tensor, out: Tensor, curve: Curve = Curve.LINEAR) -> None:
+    """Rounds whole blocks of values to the nearest codes. `out` is `encoded_bytes` of uint8."""
+    check_tensor("values", values, STORED, out.device, values.numel())
+    check_blocks("out", out, out.device, values.numel())
+    kernels_for(out.device).encode(values, out, curve)
+
+
+def decode(blocks: Tensor, out: Tensor, curve: Curve = Curve.LINEAR) -> None:
+    check_tensor("out", out, STORED, out.device, out.numel())
+    check_blocks("blocks", blocks, out.device, out.numel())
+    kernels_for(out.device).decode(blocks, out, curve)
 
 
 def lamb_moments(rule: Lamb, batch: Batch, *, step: int, grad_scale: float = 1.0) -> Tensor:
@@ -97,6 +111,8 @@ def _checked_kernels(rule: Rule, batch: Batch, step: int) -> Kernels:
     if batch.state_count != len(rule.state_keys):
         raise ValueError(
             f"the spans have {batch.state_count} state tensors; "
-            f"{type(rule).__name__} expects {', '.join(rule.state_keys)}"
+            f"{type(rule).__name__} expects {', '.join(rule.state_keys) or 'none'}"
         )
+    if batch.is_compact and not isinstance(rule, Compactable):
+        raise ValueError(f"{type(rule).__name__} has no kernel for compact spans; give it float32")
     return REFERENCE if batch.has_float64 else kernels_for(batch.device)

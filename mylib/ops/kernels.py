@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from mylib.ops.batch import Batch
+from mylib.ops.codec import Curve
 from mylib.ops.rules import Elementwise, Lamb
 
 
@@ -15,6 +16,10 @@ class Kernels(Protocol):
     name: str
 
     def update(self, rule: Elementwise, batch: Batch, step: int, grad_scale: float) -> None: ...
+
+    def encode(self, values: Tensor, blocks: Tensor, curve: Curve) -> None: ...
+
+    def decode(self, blocks: Tensor, values: Tensor, curve: Curve) -> None: ...
 
     def lamb_moments(
         self, rule: Lamb, batch: Batch, step: int, grad_scale: float, squares: Tensor

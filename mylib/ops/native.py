@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from mylib.ops.batch import DTYPE_CODES, Batch, count_chunks, table_of_gradients
-from mylib.ops.rules import Adagrad, Adam, Elementwise, Lamb, Rule
+from mylib.ops.codec import Curve, seed_of
+from mylib.ops.rules import Elementwise, Lamb, Rule
 
 
 class Launcher(Protocol):
@@ -34,11 +35,16 @@ class Native:
         self.name = launcher.name
 
     def update(self, rule: Elementwise, batch: Batch, step: int, grad_scale: float) -> None:
-        kernel = (
-            "adam" if isinstance(rule, Adam) else "adagrad" if isinstance(rule, Adagrad) else "lion"
-        )
-        arguments = self._table(batch) + _pack_rule(rule, step, grad_scale)
+        kernel = f"compact_{rule.kernel}" if batch.is_compact else rule.kernel
+        seeds = [seed_of(step)] if batch.is_compact else []
+        arguments = self._table(batch) + _pack_rule(rule, step, grad_scale, *seeds)
         self.launcher.launch(kernel, arguments, batch.table.chunks)
+
+    def encode(self, values: Tensor, blocks: Tensor, curve: Curve) -> None:
+        self._convert("encode", values, blocks, curve)
+
+    def decode(self, blocks: Tensor, values: Tensor, curve: Curve) -> None:
+        self._convert("decode", values, blocks, curve)
 
     def lamb_moments(
         self, rule: Lamb, batch: Batch, step: int, grad_scale: float, squares: Tensor
@@ -93,6 +99,11 @@ class Native:
         arguments = rows.data_ptr(), len(tensors), partials.data_ptr(), out.data_ptr()
         self.launcher.launch("span_totals", struct.pack("QqQQ", *arguments), len(tensors))
 
+    def _convert(self, kernel: str, values: Tensor, blocks: Tensor, curve: Curve) -> None:
+        length, dtype = values.numel(), DTYPE_CODES[values.dtype]
+        arguments = struct.pack("QQqii", values.data_ptr(), blocks.data_ptr(), length, dtype, curve)
+        self.launcher.launch(kernel, arguments, count_chunks(length))
+
     def _partial_squares(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The tensors' table, and the sum of each of its chunks."""
         table = table_of_gradients(tensors)
@@ -117,10 +128,10 @@ class Native:
         return torch.empty(count, dtype=torch.float64, device=self.launcher.device)
 
 
-def _pack_rule(rule: Rule, step: int, grad_scale: float) -> bytes:
+def _pack_rule(rule: Rule, step: int, grad_scale: float, *seeds: int) -> bytes:
     coefficients = rule.coefficients(step, grad_scale)
     # "0Q" pads the end, as C does for a struct that holds a pointer.
-    return struct.pack(f"{len(coefficients)}f0Q", *coefficients)
+    return struct.pack(f"{len(seeds)}I{len(coefficients)}f0Q", *seeds, *coefficients)
 
 
 def _pack_address(tensor: Tensor) -> bytes:

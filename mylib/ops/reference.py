@@ -6,8 +6,20 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from mylib.ops import codec
 from mylib.ops.batch import Batch, Span
-from mylib.ops.rules import Adagrad, Adam, Elementwise, Lamb, Lion, Rule, bias_corrections
+from mylib.ops.codec import STATE_CURVES, Curve
+from mylib.ops.rules import (
+    Adagrad,
+    Adam,
+    Descent,
+    Elementwise,
+    Lamb,
+    Lion,
+    MuonMomentum,
+    Rule,
+    bias_corrections,
+)
 
 
 class Reference:
@@ -17,14 +29,24 @@ class Reference:
     def update(self, rule: Elementwise, batch: Batch, step: int, grad_scale: float) -> None:
         for span in batch.spans:
             for tile in _tiles(span):
-                master, grad = _load(tile), _scaled_grad(rule, tile, grad_scale)
-                if isinstance(rule, Adam):
-                    _adam(rule, step, master, grad, *tile.state)
-                elif isinstance(rule, Lion):
-                    _lion(rule, master, grad, *tile.state)
+                master, state = _load(tile), tile.state
+                if tile.is_encoded:
+                    state = tuple(map(codec.decoded, state, STATE_CURVES))
+                _step(rule, step, master, _scaled_grad(rule, tile, grad_scale), state)
+                if tile.is_compact:
+                    _store_compact(tile, master, state, codec.noise_for(master, tile.origin, step))
                 else:
-                    _adagrad(rule, step, master, grad, *tile.state)
-                _store(tile, master)
+                    _store(tile, master)
+
+    @torch.no_grad()
+    def encode(self, values: Tensor, blocks: Tensor, curve: Curve) -> None:
+        for part in _slices(values):
+            _blocks_of(blocks, part).copy_(codec.encoded(values.view(-1)[part], curve))
+
+    @torch.no_grad()
+    def decode(self, blocks: Tensor, values: Tensor, curve: Curve) -> None:
+        for part in _slices(values):
+            values.view(-1)[part] = codec.decoded(_blocks_of(blocks, part), curve)
 
     @torch.no_grad()
     def lamb_moments(
@@ -84,6 +106,22 @@ def with_edits(exact: Tensor, rounded: Tensor) -> Tensor:
     return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
 
+def _step(
+    rule: Elementwise, step: int, master: Tensor, grad: Tensor, state: Sequence[Tensor]
+) -> None:
+    match rule:
+        case Adam():
+            _adam(rule, step, master, grad, *state)
+        case Lion():
+            _lion(rule, master, grad, *state)
+        case Adagrad():
+            _adagrad(rule, step, master, grad, *state)
+        case MuonMomentum():
+            _muon_momentum(rule, master, grad, *state)
+        case Descent():
+            master.mul_(1 - rule.lr * rule.weight_decay).sub_(grad, alpha=rule.lr)
+
+
 def _adam(
     rule: Adam, step: int, master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor
 ) -> None:
@@ -111,6 +149,11 @@ def _adagrad(rule: Adagrad, step: int, master: Tensor, grad: Tensor, total: Tens
     master.addcdiv_(grad, total.sqrt().add_(rule.eps), value=-rule.step_size(step))
 
 
+def _muon_momentum(rule: MuonMomentum, direction: Tensor, grad: Tensor, momentum: Tensor) -> None:
+    momentum.lerp_(grad, 1 - rule.momentum)
+    direction.copy_(grad.lerp(momentum, rule.momentum) if rule.nesterov else momentum)
+
+
 def _advance_moments(rule: Adam | Lamb, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
     exp_avg.mul_(rule.beta1).add_(grad, alpha=1 - rule.beta1)
     exp_avg_sq.mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
@@ -130,6 +173,8 @@ def _widen(tensor: Tensor) -> Tensor:
 
 
 def _load(tile: Span) -> Tensor:
+    if tile.correction is not None:
+        return codec.corrected(tile.master, tile.correction)
     if tile.follows_weights and tile.weights is not None:
         return with_edits(tile.master, tile.weights).to(_widen(tile.master).dtype)
     return _widen(tile.master)
@@ -142,6 +187,15 @@ def _store(tile: Span, master: Tensor) -> None:
         tile.weights.copy_(master)
 
 
+def _store_compact(tile: Span, master: Tensor, state: Sequence[Tensor], noise: Tensor) -> None:
+    if tile.is_stochastic:
+        codec.round_stochastically(master, noise, tile.master, tile.correction)
+    else:
+        _store(tile, master)
+    for place, blocks in enumerate(tile.state if tile.is_encoded else ()):
+        blocks.copy_(codec.encoded(state[place], STATE_CURVES[place], noise >> 8 * (place + 1)))
+
+
 def _squares(tensor: Tensor) -> Tensor:
     return tensor.double().square().sum()
 
@@ -152,12 +206,22 @@ def _slices(tensor: Tensor) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, tensor.numel(), size))
 
 
+def _blocks_of(blocks: Tensor, part: slice) -> Tensor:
+    return blocks.view(-1)[codec.encoded_bytes(part.start) : codec.encoded_bytes(part.stop)]
+
+
 def _tiles(span: Span) -> Iterator[Span]:
     for part in _slices(span.master):
         yield Span(
             span.master.view(-1)[part],
             span.grad.view(-1)[part],
-            tuple(tensor.view(-1)[part] for tensor in span.state),
+            tuple(
+                _blocks_of(tensor, part) if span.is_encoded else tensor.view(-1)[part]
+                for tensor in span.state
+            ),
             None if span.weights is None else span.weights.view(-1)[part],
             span.follows_weights,
+            None if span.correction is None else span.correction.view(-1)[part],
+            span.is_stochastic,
+            span.origin + part.start,
         )

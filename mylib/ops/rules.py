@@ -25,6 +25,7 @@ class Adam:
     bias_correction: bool = True
     maximize: bool = False
 
+    kernel: ClassVar[str] = "adam"
     state_keys: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
     initial_value: ClassVar[float] = 0.0
 
@@ -52,6 +53,7 @@ class Lion:
     weight_decay: float = 0.0
     maximize: bool = False
 
+    kernel: ClassVar[str] = "lion"
     state_keys: ClassVar[tuple[str, ...]] = ("exp_avg",)
     initial_value: ClassVar[float] = 0.0
 
@@ -76,6 +78,7 @@ class Adagrad:
     initial_value: float = 0.0
     maximize: bool = False
 
+    kernel: ClassVar[str] = "adagrad"
     state_keys: ClassVar[tuple[str, ...]] = ("sum",)
 
     def step_size(self, step: int) -> float:
@@ -132,9 +135,51 @@ class Lamb:
         return torch.where((weight_norm == 0) | (update_norm == 0), 1.0, ratios).float()
 
 
-Rule = Adam | Lion | Adagrad | Lamb
+@dataclass(frozen=True)
+class MuonMomentum:
+    """Muon's first pass. A span's `master` receives the direction that is to be orthogonalized."""
+
+    momentum: float = 0.95
+    nesterov: bool = True
+    maximize: bool = False
+
+    kernel: ClassVar[str] = "muon"
+    state_keys: ClassVar[tuple[str, ...]] = ("momentum_buffer",)
+    initial_value: ClassVar[float] = 0.0
+
+    def coefficients(self, step: int, grad_scale: float) -> tuple[float, ...]:
+        return (
+            -grad_scale if self.maximize else grad_scale,
+            *_averaging(self.momentum),
+            *_averaging(self.momentum if self.nesterov else 1.0),
+        )
+
+
+@dataclass(frozen=True)
+class Descent:
+    """A plain step with decoupled decay: Muon's last pass, whose `grad` is the finished update."""
+
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+    maximize: bool = False
+
+    kernel: ClassVar[str] = "descent"
+    state_keys: ClassVar[tuple[str, ...]] = ()
+    initial_value: ClassVar[float] = 0.0
+
+    def coefficients(self, step: int, grad_scale: float) -> tuple[float, ...]:
+        return (
+            -grad_scale if self.maximize else grad_scale,
+            1 - self.lr * self.weight_decay,
+            self.lr,
+        )
+
+
+# The rules that have a kernel for 8-bit state and compact master weights.
+Compactable = Adam | Lion | MuonMomentum | Descent
 # The rules under which an element's update depends on no other element.
-Elementwise = Adam | Lion | Adagrad
+Elementwise = Compactable | Adagrad
+Rule = Elementwise | Lamb
 
 
 def bias_corrections(rule: Adam | Lamb, step: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mylib import ops
+from mylib.optim import low_bit
 from mylib.optim.fused_base import FusedOptimizer, Group, Params
 
 __all__ = ["FusedAdagrad", "FusedAdam", "FusedLamb", "FusedLion", "rule_of"]
@@ -147,6 +148,8 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Group) -> ops.Rule | None:
         # torch wraps each class's step in a profiling hook.
         overridden = inspect.unwrap(kind.step) is not inspect.unwrap(FusedOptimizer.step)
         return None if overridden else optimizer.rule(group)
+    if low_bit.library_of(optimizer):
+        return low_bit.rule_of(optimizer, group)
     if group.get("amsgrad") or group.get("differentiable"):
         return None
     if kind in (torch.optim.Adam, torch.optim.AdamW):

@@ -4,15 +4,17 @@ A key is MASTER, COMPUTE, GRAD or one of the optimizer's. Frozen parameters have
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from mylib.ops import Curve
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.state import ZeroState
+from mylib.zero.storage.compact import dtype_of
 from mylib.zero.storage.filling import reader_of, write_values
-from mylib.zero.storage.shard import COMPUTE, MASTER
+from mylib.zero.storage.shard import COMPUTE, CORRECTION, MASTER
 from mylib.zero.storage.tiles import Tile
 
 
@@ -24,6 +26,9 @@ class Piece:
     key: str
     start: int
     tensor: Tensor
+    # A compact run is as it is stored, and padded to whole blocks.
+    curve: Curve | None = None  # If `tensor` is blocks of the codec.
+    corrections: Tensor | None = None  # If it is the first 16 bits of 24.
 
 
 def pieces_to_read(state: ZeroState, keys: Sequence[str]) -> Iterator[Piece]:
@@ -32,21 +37,25 @@ def pieces_to_read(state: ZeroState, keys: Sequence[str]) -> Iterator[Piece]:
         state.weights.adopt_edits()
     state.await_device()
     if state.topology.replicate.rank == 0:
-        for tile in state.tiler.tiles(map(state.shard_of, state.buckets), keys):
+        for tile in state.tiler.tiles(
+            map(state.shard_of, state.buckets),
+            [*keys, CORRECTION] if MASTER in keys else keys,
+            encoded=True,
+        ):
             own = tile.shard.own
             start, stop = max(tile.start, own.start), min(tile.stop, own.stop)
-            yield from _pieces(state, tile, keys, start, stop)
+            yield from _pieces(state, tile, keys, start, stop, corrections=True)
 
 
 def pieces_to_write(state: ZeroState, keys: Sequence[str]) -> Iterator[Piece]:
     """Every element comes up, with its present value, on each rank that holds it.
 
-    Take them inside `weights.rewriting`.
+    Master weights of 24 bits come in float32. Take them inside `weights.rewriting`.
     """
     state.await_device()
     written = [*keys, COMPUTE] if MASTER in keys else keys
-    for tile in state.tiler.tiles(map(state.shard_of, state.buckets), keys, written):
-        yield from _pieces(state, tile, keys, tile.start, tile.stop)
+    for tile in state.tiler.tiles(map(state.shard_of, state.buckets), keys, written, encoded=True):
+        yield from _pieces(state, tile, keys, tile.start, tile.stop, corrections=False)
         if MASTER in keys:
             tile.refresh_compute_weights()
 
@@ -78,18 +87,25 @@ def set_master(state: ZeroState, parameter: Tensor, value: Tensor) -> None:
 
 
 def _pieces(
-    state: ZeroState, tile: Tile, keys: Sequence[str], start: int, stop: int
+    state: ZeroState, tile: Tile, keys: Sequence[str], start: int, stop: int, *, corrections: bool
 ) -> Iterator[Piece]:
+    segments = [
+        replace(each, offset=each.offset + start - tile.start)
+        for each in tile.shard.layout.segments(start, stop)
+    ]
     for key in filter(tile.tensors.__contains__, keys):
-        run = tile.tensors[key][start - tile.start :]
-        for segment in tile.shard.layout.segments(start, stop):
-            yield Piece(state.specs[segment.parameter].name, key, segment.start, segment.of(run))
+        curve = tile.shard.curves.get(key)
+        is_split = corrections and key == MASTER and CORRECTION in tile.tensors
+        for each in segments:
+            run = tile.stored(key, each) if curve or is_split else each.of(tile.tensors[key])
+            low_bits = tile.stored(CORRECTION, each) if is_split else None
+            yield Piece(state.specs[each.parameter].name, key, each.start, run, curve, low_bits)
 
 
 def _all_gather(state: ZeroState, bucket: Bucket, key: str) -> Tensor:
     group, shard = state.topology.shard, bucket.shard
     group.exchange(f"the reading of {key} in {bucket.label}")
-    whole = torch.empty(bucket.layout.numel, dtype=shard.arrays[key].dtype, device=group.device)
+    whole = torch.empty(bucket.layout.numel, dtype=dtype_of(shard, key), device=group.device)
     for tile in state.tiler.tiles([shard], [key]):
         whole[tile.start : tile.stop].copy_(tile.tensors[key])
     if not shard.is_whole:

@@ -25,7 +25,7 @@ from mylib.zero.plan.settings import Place
 from mylib.zero.state import ZeroState
 from mylib.zero.storage.offloader import Kind, Movable
 from mylib.zero.storage.placement import Array, MemoryArray
-from mylib.zero.storage.shard import COMPUTE, GRAD, MASTER
+from mylib.zero.storage.shard import COMPUTE, CORRECTION, GRAD, MASTER
 
 # An attribute of each offloaded parameter, as the model may outlive its engine.
 _OFFLOADER = "_mylib_offloader"
@@ -96,8 +96,8 @@ def _optimizer_state(zero: ZeroState) -> Iterator[Movable]:
 def _master_weights(zero: ZeroState) -> Iterator[Movable]:
     for bucket in zero.buckets:
         arrays = bucket.shard.arrays
-        if arrays[MASTER] is not arrays[COMPUTE]:
-            yield from map(Movable.of, _on_gpu([arrays[MASTER]]))
+        key = CORRECTION if arrays[MASTER] is arrays[COMPUTE] else MASTER
+        yield from map(Movable.of, _on_gpu([arrays.get(key)]))
 
 
 def _gradients(zero: ZeroState) -> Iterator[Movable]:

@@ -16,7 +16,7 @@
 
 namespace {
 
-enum class Wait { nothing, warp, block, finished };
+enum class Wait { nothing, eight, warp, block, finished };
 
 struct Fiber {
   jmp_buf context;
@@ -54,6 +54,15 @@ double __shfl_down_sync(unsigned, double value, int lanes) {
   wait_for(Wait::warp);
   const bool is_in_warp = int(threadIdx.x) % warpSize + lanes < warpSize;
   return is_in_warp ? fibers[threadIdx.x + lanes].offered[turn] : value;
+}
+
+// The mask must name the caller's own eight lanes, which are all that it waits for.
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int lanes) {
+  Fiber& own = fibers[threadIdx.x];
+  const int turn = own.shuffles++ % 2;
+  own.offered[turn] = value;
+  wait_for(mask == 0xffu << threadIdx.x % 32 / 8 * 8 && lanes < 8 ? Wait::eight : Wait::nothing);
+  return unsigned(fibers[threadIdx.x ^ lanes].offered[turn]);
 }
 
 }  // namespace
@@ -98,12 +107,23 @@ __attribute__((noinline)) void start_fiber() {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// What all the lanes wait for once they can go no further alone; `nothing` if they disagree.
-Wait run_warp(unsigned first) {
+// What eight lanes wait for once they can go no further alone; `nothing` if they disagree.
+Wait run_eight(unsigned first) {
   do {
-    for (threadIdx.x = first; threadIdx.x < first + warpSize; ++threadIdx.x) {
+    for (threadIdx.x = first; threadIdx.x < first + 8; ++threadIdx.x) {
       switch_to(fibers[threadIdx.x].context, scheduler);
       if (fibers[threadIdx.x].wait != fibers[first].wait) return Wait::nothing;
+    }
+  } while (fibers[first].wait == Wait::eight);
+  return fibers[first].wait;
+}
+
+// The same for a warp.
+Wait run_warp(unsigned first) {
+  do {
+    for (unsigned lane = first; lane < first + warpSize; lane += 8) {
+      const Wait wait = run_eight(lane);
+      if (wait != fibers[first].wait || wait == Wait::nothing) return Wait::nothing;
     }
   } while (fibers[first].wait == Wait::warp);
   return fibers[first].wait;

@@ -144,7 +144,7 @@ def test_threads_may_call_at_once():
 def test_selftest_checks_every_variant_and_times_both_sides():
     for device in selftest.devices():
         checks = selftest.check(device)
-        assert len(checks) == 7 * (len(cpu.variants()) if device.type == "cpu" else 1)
+        assert len(checks) == 14 * (len(cpu.variants()) if device.type == "cpu" else 1)
         assert [check for check in checks if check.problem] == []
         ours, theirs = selftest.time_adamw(device, parameters=1 << 16)
         assert ours.name == f"mylib {ops.prepare(device)}"

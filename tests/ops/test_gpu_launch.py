@@ -37,7 +37,7 @@ def test_launches_use_the_current_stream_and_restore_the_device(
 @vendors
 def test_the_first_use_check_passes(monkeypatch, standin_library, vendor):
     kernels = Native(fake_gpu(monkeypatch, vendor, standin_library))
-    assert [difference for _, difference in disagreements(kernels, CPU)] == [None] * 7
+    assert [difference for _, difference in disagreements(kernels, CPU)] == [None] * 14
 
 
 @vendors

@@ -222,8 +222,12 @@ class Restoration:
         for piece in access.pieces_to_write(state, keys):
             if source := sources[piece.name]:
                 key, name = source if piece.key == MASTER else (stored_key(piece.key), source[1])
-                if name in reader.tensors.get(key, ()):
+                if name not in reader.tensors.get(key, ()):
+                    continue
+                if piece.curve is None:
                     reader.fill(key, name, piece.start, piece.tensor)
+                else:
+                    reader.fill_blocks(key, name, piece.start, piece.tensor, piece.curve)
 
     def _fill_the_rest_of_the_model(self) -> None:
         names = self._names

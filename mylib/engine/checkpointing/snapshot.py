@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mylib import __version__, tracking
-from mylib.checkpoint import distributed, values
+from mylib.checkpoint import distributed, encodings, values
 from mylib.checkpoint.manifest import (
     ADAPTER,
     BUFFER,
+    CORRECTED,
     EXTRA_STATE,
     GRADIENT,
     MODEL_CONFIG,
@@ -115,10 +116,10 @@ class Snapshot:
             for spec, names in zip(state.specs, self.names.sharded, strict=True)
             if names and names[0] not in excluded
         }
+        dtypes = {spec.name: spec.dtype for spec in state.specs}
         for piece in access.pieces_to_read(state, state.saved_keys):
             if piece.name in places and (piece.key == MASTER or piece.name in self.with_state):
-                key, (name, shape) = stored_key(piece.key), places[piece.name]
-                writer.add_run(key, name, shape, piece.start, piece.tensor)
+                _add(writer, piece, *places[piece.name], dtypes[piece.name])
         for piece in access.pieces_to_read(state, [GRAD]) if self.with_gradients else ():
             if piece.name in self.with_gradients and piece.name in places:
                 writer.add_run(GRADIENT, *places[piece.name], piece.start, piece.tensor)
@@ -204,6 +205,21 @@ def compute_weights(state: ZeroState, exclude_frozen: bool) -> dict[str, Any] | 
     if weights is None:
         return None
     return {name: weights[key] for name, key in names.keys.items() if name not in excluded}
+
+
+def _add(
+    writer: Writer, piece: access.Piece, name: str, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
+    """`dtype` is that of the parameter's compute weights."""
+    place = stored_key(piece.key), name, shape, piece.start
+    if piece.corrections is not None:
+        blocks = encodings.join_corrections(piece.tensor, piece.corrections)
+        writer.add_blocks(*place, blocks, CORRECTED, torch.float32)
+    elif piece.curve is not None:
+        decoded = dtype if piece.key == MASTER else torch.float32
+        writer.add_blocks(*place, piece.tensor, encodings.name_of(piece.curve), decoded)
+    else:
+        writer.add_run(*place, piece.tensor)
 
 
 def _encode(name: str, value: Any) -> list[Tensor]:

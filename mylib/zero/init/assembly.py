@@ -97,9 +97,9 @@ def build_state(
             state.reducer.add_buckets(trained)
             state.gradients.allocate(accumulating=False)
 
-    moments = len(state.saved_keys) - 1
+    state_bytes = state.binding.state.bytes_per_element if state.binding else 0
     incomplete = moving.move_in(
-        buckets, allocate_the_rest, moments, settings, state.tiler, topology.shard
+        buckets, allocate_the_rest, state_bytes, settings, state.tiler, topology.shard
     )
     moving.move_the_rest(model, inventory, settings.dtype, topology.world)
     host_memory.return_freed_memory()

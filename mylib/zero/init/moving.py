@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mylib.comm import Group
+from mylib.config.memory import MASTER_BYTES
 from mylib.torch_versions import ignoring_subclasses, spectral_norm_vectors
 from mylib.zero.cpu import host_memory
 from mylib.zero.init.deferred import undefer
@@ -25,15 +26,15 @@ from mylib.zero.storage.tiles import Tiler
 def move_in(
     buckets: Sequence[Bucket],
     allocate_the_rest: Callable[[], None],
-    moments: int,
+    state_bytes: float,
     settings: Settings,
     tiler: Tiler,
     group: Group,
 ) -> list[Bucket]:
     """Allocate the state and fill it. A lack of room is found before the model is touched.
 
-    `allocate_the_rest` makes the gradients, and `moments` arrays for the optimizer. Returns the
-    buckets of which each rank has read only its shard, and so must yet be gathered.
+    `allocate_the_rest` makes the gradients, and `state_bytes` an element for the optimizer. Returns
+    the buckets of which each rank has read only its shard, and so must yet be gathered.
     """
     shards, allocator = [bucket.shard for bucket in buckets], tiler.allocator
     trained = [bucket.shard for bucket in buckets if bucket.specs[0].trained]
@@ -47,7 +48,7 @@ def move_in(
         on_gpu = sum(each.untyped_storage().nbytes() for each in parameters if each.is_cuda)
     # A model that is on the GPU makes room for the state as it moves in.
     if on_gpu and settings.optimizer.place is not Place.DISK:
-        _check_room(buckets, moments, on_gpu, settings, group.device)
+        _check_room(buckets, state_bytes, on_gpu, settings, group.device)
     else:
         allocate_masters(trained, settings, allocator)
         allocate_the_rest()
@@ -77,7 +78,11 @@ def move_the_rest(
 
 
 def _check_room(
-    buckets: Sequence[Bucket], moments: int, freed: int, settings: Settings, device: torch.device
+    buckets: Sequence[Bucket],
+    state_bytes: float,
+    freed: int,
+    settings: Settings,
+    device: torch.device,
 ) -> None:
     """Raise the GPU's out-of-memory error now, if the state won't fit once `freed` bytes are."""
     needed = 0
@@ -89,7 +94,8 @@ def _check_room(
         if bucket.specs[0].trained and settings.stage < 2:
             needed += gradient * numel
         if bucket.specs[0].trained and settings.optimizer.place is Place.DEVICE:
-            needed += (4 * (moments + (width < 4)) + gradient * (settings.stage >= 2)) * share
+            master = MASTER_BYTES[settings.master_bits] * (width < 4)
+            needed += int((state_bytes + master + gradient * (settings.stage >= 2)) * share)
     torch.empty(max(needed - freed, 0), dtype=torch.uint8, device=device)
 
 

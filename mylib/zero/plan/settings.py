@@ -44,6 +44,8 @@ class Settings:
     sums_gradients: bool  # Over the ranks, in place of their mean.
     optimizer: Placement
     parameters: Placement
+    state_bits: int
+    master_bits: int
 
     @classmethod
     def of(cls, config: ResolvedConfig, device: torch.device) -> "Settings":
@@ -70,6 +72,8 @@ class Settings:
             sums_gradients=config.gradient_allreduce_op == "sum",
             optimizer=placement(zero.offload_optimizer),
             parameters=placement(zero.offload_param) if zero.stage == 3 else Placement(),
+            state_bits=zero.optimizer_state_bits,
+            master_bits=zero.master_weight_bits,
         )
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mylib.zero.plan.settings import Settings
 from mylib.zero.storage.placement import Allocator
-from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
+from mylib.zero.storage.shard import COMPUTE, CORRECTION, MASTER, Shard
 from mylib.zero.storage.tiles import Tiler
 
 # Gives the elements from `start` to `stop` of one flattened parameter.
@@ -18,6 +18,10 @@ def allocate_masters(
     shards: Sequence[Shard], settings: Settings, allocator: Allocator
 ) -> list[Shard]:
     """Give master weights of their own to those that need them and have none, and list those."""
+    if settings.master_bits < 32:
+        compact = [shard for shard in shards if shard.layout.dtype == torch.bfloat16]
+        _allocate_compact_masters(compact, settings, allocator)
+        shards = [shard for shard in shards if not shard.is_stochastic]
     side_by_side = settings.optimizer.place is settings.parameters.place or all(
         map(allocator.is_on_device, (settings.parameters, settings.optimizer))
     )
@@ -32,6 +36,20 @@ def allocate_masters(
     for shard, array in zip(wanted, arrays, strict=True):
         shard.arrays[MASTER] = array
     return wanted
+
+
+def _allocate_compact_masters(
+    shards: Sequence[Shard], settings: Settings, allocator: Allocator
+) -> None:
+    """They are the compute weights, so there is nothing to copy: a correction starts as zero."""
+    new = [shard for shard in shards if not shard.is_stochastic]
+    for shard in new:
+        shard.is_stochastic = True
+    if settings.master_bits == 24:
+        shapes = [(shard.numel, torch.int8) for shard in new]
+        arrays = allocator.arrays(shapes, settings.optimizer, copied=False)
+        for shard, array in zip(new, arrays, strict=True):
+            shard.arrays[CORRECTION] = array
 
 
 def copy_to_masters(shards: Sequence[Shard], tiler: Tiler) -> None:

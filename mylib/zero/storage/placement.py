@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mylib.comm import Work
-from mylib.ops.swap import SwapFile
+from mylib.ops.swap import ALIGNMENT, SwapFile
 from mylib.zero.cpu import host_memory
 from mylib.zero.plan.settings import Place, Placement
 from mylib.zero.storage import copier as copiers
@@ -139,9 +139,8 @@ class Allocator:
             return []
         if placement.place is Place.DISK:
             assert placement.folder is not None
-            offsets = list(
-                accumulate((numel * dtype.itemsize for numel, dtype in shapes), initial=0)
-            )
+            pages = (-(-numel * dtype.itemsize // ALIGNMENT) for numel, dtype in shapes)
+            offsets = [ALIGNMENT * page for page in accumulate(pages, initial=0)]
             file = SwapFile(
                 placement.folder,
                 offsets.pop(),

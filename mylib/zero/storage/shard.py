@@ -7,6 +7,7 @@ from collections.abc import MutableMapping
 from torch import Tensor
 
 from mylib.comm import Group
+from mylib.ops import Curve
 from mylib.zero.plan.layout import BucketLayout
 from mylib.zero.storage.placement import Array
 
@@ -14,6 +15,7 @@ from mylib.zero.storage.placement import Array
 MASTER = "weight"
 COMPUTE = "compute"  # The same array as MASTER, where dtype and placement allow.
 GRAD = "grad"
+CORRECTION = "correction"  # Of 24-bit master weights, whose first 16 bits are the compute weights.
 
 
 class Shard:
@@ -32,6 +34,8 @@ class Shard:
         self.is_replicated = stage == 0
         self.numel = self.stop - self.start
         self.arrays: MutableMapping[str, Array] = {}
+        self.curves: MutableMapping[str, Curve] = {}  # Of the arrays that are blocks of the codec.
+        self.is_stochastic = False  # Whether its master weights have fewer than 32 bits.
         # By parameter: where it is in the bucket, and its part of this shard if it has one.
         self.members = {member.parameter: member for member in layout.members}
         self.segments = {each.parameter: each for each in layout.segments(self.start, self.stop)}
@@ -46,8 +50,9 @@ class Shard:
     def own_slice(self, whole: Tensor) -> Tensor:
         return whole[self.own.start : self.own.stop]
 
-    def with_arrays(self, more: dict[str, Array]) -> "Shard":
+    def with_arrays(self, more: dict[str, Array], curves: dict[str, Curve]) -> "Shard":
         """The same range with an optimizer's arrays too, as each optimizer has its own."""
         both = copy.copy(self)
         both.arrays = ChainMap(more, self.arrays)
+        both.curves = ChainMap(curves, self.curves)
         return both

@@ -2,6 +2,9 @@
 
 An array in the working side's memory is used in place, as a single tile. Any other is streamed
 through pooled buffers, the next tile being read and the last one written while this one is used.
+
+Compact arrays come decoded, and are encoded again when they are written. A caller that works on
+them as they are stored asks for `encoded` blocks, and for the CORRECTION beside the MASTER.
 """
 
 from collections import deque
@@ -12,8 +15,10 @@ from torch import Tensor
 
 from mylib import ops
 from mylib.comm import Work
+from mylib.ops.codec import padded
 from mylib.zero.plan.layout import Segment
 from mylib.zero.plan.settings import Place
+from mylib.zero.storage.compact import decoding, is_decoded, with_corrections
 from mylib.zero.storage.placement import Allocator, Array, TwoHopTransfer
 from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
 
@@ -34,6 +39,13 @@ class Tile:
 
     def segments(self) -> tuple[Segment, ...]:
         return self.shard.layout.segments(self.start, self.stop)
+
+    def stored(self, key: str, segment: Segment) -> Tensor:
+        """A segment of an array that is still encoded, or of any other, padded to whole blocks."""
+        start, stop = segment.offset, padded(segment.offset + segment.length)
+        if key in self.shard.curves:
+            start, stop = ops.encoded_bytes(start), ops.encoded_bytes(stop)
+        return self.tensors[key][start:stop]
 
     def follow_compute_weights(self) -> None:
         """Give the master weights the edits that were made to the compute weights."""
@@ -81,18 +93,23 @@ class Tiler:
         self._writing: deque[_Transfer] = deque()
 
     def tiles(
-        self, shards: Iterable[Shard], read: Sequence[str], write: Sequence[str] = ()
+        self,
+        shards: Iterable[Shard],
+        read: Sequence[str],
+        write: Sequence[str] = (),
+        *,
+        encoded: bool = False,
     ) -> Iterator[Tile]:
         """Each tile is valid until the next. A key that is only written starts as garbage."""
-        cuts = (tile for shard in shards for tile in self._cut(shard, [*read, *write]))
+        cuts = (tile for shard in shards for tile in self._cut(shard, [*read, *write], encoded))
         reading: deque[_Transfer] = deque()
         try:
             for tile in cuts:
                 reading.append(self._start_reads(tile, read, write))
                 if len(reading) > _TILES_AHEAD:
-                    yield from self._use(reading.popleft(), write)
+                    yield from self._use(reading.popleft(), read, write, encoded)
             while reading:
-                yield from self._use(reading.popleft(), write)
+                yield from self._use(reading.popleft(), read, write, encoded)
         finally:
             for abandoned in reading:
                 abandoned.wait()
@@ -101,13 +118,18 @@ class Tiler:
     def whole(
         self, shard: Shard, read: Sequence[str], write: Sequence[str], part: range | None = None
     ) -> Iterator[Tile]:
-        """The shard, or a part of it, as one tile. Its write goes on until `finish_writes`."""
+        """The shard, or a part of it, as one tile. Its write goes on until `finish_writes`.
+
+        A part of an encoded array starts on a block, and comes padded to whole blocks.
+        """
         part = part or range(shard.numel)
+        if any(key in shard.curves for key in (*read, *write)):
+            part = range(part.start, padded(part.stop))
         tile = Tile(shard, shard.start + part.start, shard.start + part.stop)
         earlier = (transfer.tile for transfer in self._writing if transfer.tile.shard is shard)
         if any(each.start < tile.stop and tile.start < each.stop for each in earlier):
             self.finish_writes()  # Or this would read, or be overtaken by, the earlier write.
-        yield from self._use(self._start_reads(tile, read, write), write)
+        yield from self._use(self._start_reads(tile, read, write), read, write, False)
 
     def finish_writes(self, leave: int = 0) -> None:
         while len(self._writing) > leave:
@@ -119,23 +141,25 @@ class Tiler:
         self.finish_writes()
         self._spare.clear()
 
-    def _cut(self, shard: Shard, keys: Sequence[str]) -> Iterator[Tile]:
-        arrays = [shard.arrays[key] for key in keys if key in shard.arrays]
+    def _cut(self, shard: Shard, keys: Sequence[str], encoded: bool) -> Iterator[Tile]:
+        arrays = [shard.arrays[key] for key in with_corrections(keys) if key in shard.arrays]
         resident = all(array.view(self.side) is not None for array in arrays)
-        length = shard.numel if resident else TILE_NUMEL
+        is_in_place = resident and not is_decoded(shard, keys, encoded)
+        length = shard.numel if is_in_place else TILE_NUMEL
         for start in range(shard.start, shard.stop, length):
             yield Tile(shard, start, min(start + length, shard.stop))
 
     def _start_reads(self, tile: Tile, read: Sequence[str], write: Sequence[str]) -> _Transfer:
         transfer = _Transfer(tile, [], [])
-        start, numel = tile.start - tile.shard.start, tile.stop - tile.start
+        read, write = with_corrections(read), with_corrections(write)
         made: dict[Array, Tensor] = {}
         for key in (*read, *write):
             array = tile.shard.arrays.get(key)
             if array is None:
                 continue
+            start, numel = _extent(tile, key)
             if array not in made and (view := array.view(self.side)) is not None:
-                made[array] = view if numel == tile.shard.numel else view[start : start + numel]
+                made[array] = view if numel == len(view) else view[start : start + numel]
             elif array not in made:
                 nbytes = numel * array.dtype.itemsize
                 transfer.buffers.append(self._take_buffer(nbytes))
@@ -145,14 +169,20 @@ class Tiler:
             tile.tensors[key] = made[array]
         return transfer
 
-    def _use(self, transfer: _Transfer, write: Sequence[str]) -> Iterator[Tile]:
+    def _use(
+        self, transfer: _Transfer, read: Sequence[str], write: Sequence[str], encoded: bool
+    ) -> Iterator[Tile]:
         transfer.wait()  # The tile's contents are still on their way.
         tile = transfer.tile
-        yield tile
-        written = [tile.shard.arrays.get(key) for key in write]
+        if is_decoded(tile.shard, [*read, *write], encoded):
+            with decoding(tile.shard, tile.tensors, read, write, encoded):
+                yield tile
+        else:
+            yield tile
+        written = {tile.shard.arrays.get(key): key for key in with_corrections(write)}
         for array, tensor in tile.streamed.items():
             if array in written:
-                start = tile.start - tile.shard.start
+                start, _ = _extent(tile, written[array])
                 transfer.works.append(array.start_write(start, tensor, self.side))
         if tile.streamed:
             for earlier in self._writing:
@@ -167,3 +197,11 @@ class Tiler:
                 return self._spare.pop(index)
         del self._spare[:1]  # Replacing one keeps the pool from growing with each new size.
         return self.allocator.buffer(nbytes, self.side)
+
+
+def _extent(tile: Tile, key: str) -> tuple[int, int]:
+    """The tile's start and length in one of its shard's arrays."""
+    start, numel = tile.start - tile.shard.start, tile.stop - tile.start
+    if key in tile.shard.curves:
+        return ops.encoded_bytes(start), ops.encoded_bytes(numel)
+    return start, numel

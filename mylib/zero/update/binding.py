@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mylib import ops
+from mylib.optim import low_bit
 from mylib.torch_versions import ignoring_subclasses, unscale_before_step
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.plan.inventory import Inventory, check_trainable
 from mylib.zero.plan.settings import Settings
 from mylib.zero.storage.filling import allocate_masters, copy_to_masters
 from mylib.zero.storage.tiles import Tiler
+from mylib.zero.update.bit_widths import announce_substitution, check_bit_widths, state_curves
 from mylib.zero.update.elementwise import ElementwiseUpdater
 from mylib.zero.update.fused import FusedUpdater, rules_of
 from mylib.zero.update.lamb import LambUpdater
@@ -61,6 +63,9 @@ class OptimizerBinding:
     def attach(self) -> None:
         optimizer = self.optimizer
         unscale_before_step(optimizer)
+        low_bit.use_torchs_loading(optimizer)
+        if self._group.rank == 0:
+            announce_substitution(optimizer)
         self._handles += [
             optimizer.register_state_dict_post_hook(_with_whole_tensors, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._begin_load),
@@ -80,6 +85,8 @@ class OptimizerBinding:
             self.state.hide(index)
         self.reserve(self._bucket_of[index] for index in changed)
         for index in changed:
+            entry = self.optimizer.state.get(self._inventory.parameters[index], {})
+            low_bit.check_entry(self.optimizer, entry)
             group = self.group_of[index]
             keys = self._updater.array_keys[group], self._updater.scalar_keys[group]
             if self.state.take_in(index, *keys):
@@ -192,6 +199,7 @@ class OptimizerBinding:
 
     def _choose_updater(self) -> Updater:
         core = as_core(self.optimizer)
+        check_bit_widths(core, self._settings)
         rules, parts = rules_of(core), (core, self.state, self._tiler)
         if None in rules:
             updater: Updater = ElementwiseUpdater(*parts)
@@ -201,6 +209,7 @@ class OptimizerBinding:
             updater = FusedUpdater(*parts)
         every_key = (key for keys in updater.array_keys for key in keys)
         self.state.keys = tuple(dict.fromkeys((*self.state.keys, *every_key)))
+        self.state.curves |= state_curves(core, self.state.keys, self._settings)
         return updater
 
     def _is_frozen_and_blank(self, index: int) -> bool:

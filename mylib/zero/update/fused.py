@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from mylib import ops
 from mylib.optim.fused import rule_of
 from mylib.zero.plan.layout import Segment
-from mylib.zero.storage.shard import COMPUTE, GRAD, MASTER, Shard
+from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
 from mylib.zero.storage.tiles import Tile, Tiler
+from mylib.zero.update.spans import span_of
 from mylib.zero.update.updater import Groups, Updater, shows_edits
 from mylib.zero.views.optimizer_state import Entry, OptimizerState
 
@@ -96,13 +97,7 @@ class FusedUpdater(Updater):
                 segment.of(compute).copy_(segment.of(master))  # The whole tile is written back.
 
         def span(segment: Segment, group: int) -> ops.Span:
-            return ops.Span(
-                master=segment.of(master),
-                grad=segment.of(tile.tensors[GRAD]),
-                state=tuple(segment.of(tile.tensors[key]) for key in self.array_keys[group]),
-                weights=None if compute is master else segment.of(compute),
-                follows_weights=follows_weights,
-            )
+            return span_of(tile, segment, self.array_keys[group])
 
         return [
             _Launch(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from mylib.zero.plan.settings import Place
-from mylib.zero.storage.shard import COMPUTE, GRAD, MASTER, Shard
+from mylib.zero.storage.shard import COMPUTE, CORRECTION, GRAD, MASTER, Shard
 from mylib.zero.storage.tiles import Tile, Tiler
 from mylib.zero.views.optimizer_state import Entry, OptimizerState
 
@@ -46,8 +46,9 @@ class Updater:
         """Drop what it keeps of the arrays between steps, so that their memory can be freed."""
 
     def _tiles(self, shards: Sequence[Shard]) -> Iterator[Tile]:
-        state = [MASTER, *self._state.keys]
-        return self._tiler.tiles(shards, read=[GRAD, *state], write=[*state, COMPUTE])
+        """As they are stored, which only the kernels can work on if they are compact."""
+        state = [MASTER, CORRECTION, *self._state.keys]
+        return self._tiler.tiles(shards, [GRAD, *state], [*state, COMPUTE], encoded=True)
 
 
 def shows_edits(tile: Tile) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mylib.errors import MylibError
+from mylib.ops.codec import BLOCK, BLOCK_BYTES, Curve, encoded_bytes
 from mylib.zero.plan.settings import Place, Placement
 from mylib.zero.storage.placement import Array, MemoryArray
 from mylib.zero.storage.shard import Shard
@@ -39,6 +40,7 @@ class OptimizerState:
         placement: Placement,
     ) -> None:
         self.keys: tuple[str, ...] = ()
+        self.curves: dict[str, Curve] = {}  # Of the keys that are kept in 8 bits.
         self.shards: dict[Shard, Shard] = {}  # Each that has arrays here, and the same with them.
         self.steps = np.zeros(0, dtype=np.float32)  # The entries' "step" may be views of this.
         self.scalars: dict[int, Entry] = {}  # Any other numbers, by parameter.
@@ -53,15 +55,26 @@ class OptimizerState:
         self._loans: dict[int, ShardedTensor] = {}
         self._dirty: set[int] = set()  # They have no state, but their arrays aren't zeros.
 
+    @property
+    def bytes_per_element(self) -> float:
+        return sum(BLOCK_BYTES / BLOCK if key in self.curves else 4 for key in self.keys)
+
     def reserve(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
             if shard not in self.shards:
-                self.shards[shard] = shard.with_arrays(self._arrays.setdefault(shard, {}))
+                self.shards[shard] = shard.with_arrays(
+                    self._arrays.setdefault(shard, {}), self.curves
+                )
                 self._shard_of |= dict.fromkeys(shard.members, self.shards[shard])
         wanted = [
             (s, key) for s, own in self._arrays.items() for key in self.keys if key not in own
         ]
-        shapes = [(shard.numel, torch.float32) for shard, _ in wanted]
+        shapes = [
+            (encoded_bytes(shard.numel), torch.uint8)
+            if key in self.curves
+            else (shard.numel, torch.float32)
+            for shard, key in wanted
+        ]
         arrays = self._directory.tiler.allocator.arrays(shapes, self._placement, copied=False)
         for (shard, key), array in zip(wanted, arrays, strict=True):
             self._arrays[shard][key] = array

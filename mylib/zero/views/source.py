@@ -111,11 +111,12 @@ class Source:
         return queued
 
     def _runs(self, index: int, *, write: bool) -> Iterator[tuple[Tensor, slice]]:
-        """This rank's part as it is stored, if it has one."""
+        """This rank's part, if it has one."""
         shard, keys = self._directory.shards[index], [self._key]
         if (segment := shard.segments.get(index)) is not None:
             part = range(segment.offset, segment.offset + segment.length)
             for tile in self._directory.tiler.whole(shard, keys, keys if write else [], part):
                 self._has_queued_writes |= write and bool(tile.streamed)
-                yield tile.tensors[self._key], slice(segment.start, segment.start + segment.length)
+                run = tile.tensors[self._key][: segment.length]
+                yield run, slice(segment.start, segment.start + segment.length)
             self._directory.tiler.finish_writes()
