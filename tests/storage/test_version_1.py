@@ -20,7 +20,6 @@ from torch import nn
 
 import mylib
 from mylib import checkpoint
-from mylib.checkpoint.manifest import VERSION
 
 SAMPLE = Path(__file__).parent / "version_1"
 DATA = torch.arange(48.0).cos().view(12, 4)
@@ -131,10 +130,14 @@ def test_what_is_written_as_version_1_has_the_samples_fields(ranks, tmp_path):
         manifest = json.loads((save / "manifest.json").read_text())
         files, tensors = manifest["contents"].values()
         return (
-            [list(manifest), list(manifest["summary"]), *map(list, files.values())],
+            [
+                manifest["version"],
+                list(manifest),
+                list(manifest["summary"]),
+                *map(list, files.values()),
+            ],
             {(key, name, *tensors[key][name]) for key in tensors for name in tensors[key]},
         )
 
-    assert VERSION == 1
     written = ranks(2, write_the_sample, tmp_path)[0]
     assert outline(written) == outline(checkpoint.newest(SAMPLE).path)
