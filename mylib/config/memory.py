@@ -5,7 +5,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,9 +32,11 @@ _TILES_IN_FLIGHT = 4
 MASTER_BYTES = {32: 4, 24: 1, 16: 0}
 
 _FP32 = 4
+_ENCODED = 34 / 32  # Bytes for an element in a block of the codec.
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _OFFLOAD_PLACES: dict[str, Place] = {"cpu": "host", "nvme": "disk"}
 _MOMENTS = {"lion": 1, "adagrad": 1, "sgd": 1, "rmsprop": 1}
+_COMPACTABLE = ("adam", "adamw", "lion", "muon")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -106,6 +108,20 @@ class Strategy:
     prefetch: int = 50_000_000
     gpu: bool = True
     gpu_reduction_width: int = _FP32
+    state_bits: int = 32
+    master_bits: int = 32
+    quantizes_frozen: bool = False
+    can_compact_state: bool = True
+    can_compact_masters: bool = True
+
+    @property
+    def weights_place(self) -> Place:
+        return self.parameter_place if self.stage == 3 else "device"
+
+    @property
+    def state_width(self) -> float:
+        """Of all the moments of one element."""
+        return self.moments * (_ENCODED if self.state_bits == 8 else _FP32)
 
     @property
     def summed_width(self) -> int:
@@ -131,12 +147,14 @@ class Strategy:
 
         total, micro = read("train_batch_size", 0), read("train_micro_batch_size_per_gpu", 0)
         implied = max(1, total // (micro * ranks)) if micro else 1
+        optimizer = read("optimizer.type", "adam").lower()
+        is_compactable = optimizer in _COMPACTABLE and not read("optimizer.params.amsgrad", False)
         return cls(
             stage=int(read("zero_optimization.stage", 0)),
             optimizer_place=place("offload_optimizer"),
             parameter_place=place("offload_param"),
             width=2 if read("bf16.enabled", False) or read("fp16.enabled", False) else _FP32,
-            moments=_MOMENTS.get(read("optimizer.type", "adam").lower(), 2),
+            moments=_MOMENTS.get(optimizer, 2),
             accumulation=int(read("gradient_accumulation_steps", implied)),
             bucket=int(read("zero_optimization.reduce_bucket_size", cls.bucket)),
             prefetch=min(
@@ -145,6 +163,11 @@ class Strategy:
             ),
             gpu=gpu,
             gpu_reduction_width=2 if "16" in read("communication_data_type", "") else _FP32,
+            state_bits=read("zero_optimization.optimizer_state_bits", 32),
+            master_bits=read("zero_optimization.master_weight_bits", 32),
+            quantizes_frozen=read("zero_optimization.zero_quantized_nontrainable_weights", False),
+            can_compact_state=is_compactable,
+            can_compact_masters=is_compactable and read("bf16.enabled", False),
         )
 
 
@@ -214,19 +237,18 @@ def _share(elements: int, ranks: int, sharded: bool = True) -> int:
 
 
 def _model_state(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]:
-    stage, width, weights_place = strategy.stage, strategy.width, _weights_place(strategy)
-    yield Part("weights", weights_place, _share(shape.parameters, ranks, stage == 3) * width)
+    stage, width, weights_place = strategy.stage, strategy.width, strategy.weights_place
+    encoded = shape.parameters - shape.trainable if strategy.quantizes_frozen and stage == 3 else 0
+    weights = _share(shape.parameters - encoded, ranks, stage == 3) * width
+    yield Part("weights", weights_place, weights + int(_share(encoded, ranks) * _ENCODED))
     gradients = _share(shape.trainable, ranks, stage >= 2)
     yield Part("gradients", _gradients_place(strategy), gradients * width)
     # In fp32 the weights are their own master copy, unless the two live apart.
     places = {weights_place, strategy.optimizer_place}
     master = width < _FP32 or (len(places) > 1 and (strategy.gpu or "disk" in places))
     updated = _share(shape.trainable, ranks, stage >= 1)
-    yield Part("optimizer", strategy.optimizer_place, updated * _FP32 * (strategy.moments + master))
-
-
-def _weights_place(strategy: Strategy) -> Place:
-    return strategy.parameter_place if strategy.stage == 3 else "device"
+    optimizer_width = strategy.state_width + master * MASTER_BYTES[strategy.master_bits]
+    yield Part("optimizer", strategy.optimizer_place, int(updated * optimizer_width))
 
 
 def _gradients_place(strategy: Strategy) -> Place:
@@ -254,8 +276,8 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         yield Part("download buffers", "device", _share(leaving, ranks) * sums, extra=True)
     if strategy.optimizer_place == "disk":
         tile = min(_TILE, _share(max(bucket, shape.largest), ranks, stage >= 1))
-        arrays = _FP32 * (strategy.moments + 1) + width
-        yield Part("swap buffers", "host", _TILES_IN_FLIGHT * tile * arrays, extra=True)
+        arrays = strategy.state_width + MASTER_BYTES[strategy.master_bits] + width
+        yield Part("swap buffers", "host", int(_TILES_IN_FLIGHT * tile * arrays), extra=True)
     if stage == 3:
         ahead = max(shape.block, strategy.prefetch * gpu) if strategy.prefetch else 0
         gathered = min(shape.parameters, shape.root + shape.block + ahead)
@@ -285,40 +307,3 @@ def _reduction_bytes(shape: ModelShape, strategy: Strategy, ranks: int, bucket: 
         block = _share(shape.block * shape.trainable, shape.parameters)
         burst = block if strategy.stage == 3 else min(shape.largest, block // 3)
     return width * min(shape.trainable, max(burst, (1 if alone else _BUCKETS_IN_FLIGHT) * bucket))
-
-
-def choose_stage(shape: ModelShape, config: Any, ranks: int, machine: Machine) -> int:
-    """The fastest stage that fits with the config's placement, or else the smallest, 3."""
-    strategy = Strategy.of(config, ranks, gpu=machine.gpu)
-    if strategy.parameter_place != "device":
-        return 3
-    # Stage 1 moves no more bytes than stage 0, and splits the update between the ranks.
-    for stage in (1, 2):
-        if estimate(shape, replace(strategy, stage=stage), ranks).fits(machine):
-            return stage
-    return 3
-
-
-def next_step(config: Any, ranks: int, *, gpu: bool = True) -> str:
-    """What to try after running out of memory."""
-    strategy = Strategy.of(config, ranks)
-    return (
-        f"{_next_saving(strategy, ranks, gpu)} If the activations are what is large, lower "
-        "train_micro_batch_size_per_gpu and raise gradient_accumulation_steps, or turn on "
-        "activation checkpointing. mylib.plan(model, batch=...) shows what fits."
-    )
-
-
-def _next_saving(strategy: Strategy, ranks: int, gpu: bool) -> str:
-    if ranks > 1 and strategy.stage < 3:
-        sharded = ("optimizer's state", "gradients", "weights")[strategy.stage]
-        return f"Set zero_optimization.stage to {strategy.stage + 1}, to shard the {sharded}."
-    target = "cpu" if gpu else "nvme"
-    for block, place, stage in (
-        ("offload_optimizer", strategy.optimizer_place, 2),
-        ("offload_param", _weights_place(strategy), 3),
-    ):
-        if place == "device" or (place == "host" and not gpu):
-            staged = f" and its stage to {stage}" if strategy.stage < stage else ""
-            return f'Set zero_optimization.{block}.device to "{target}"{staged}.'
-    return "All that can be offloaded is: use more ranks, or train fewer parameters, as with LoRA."

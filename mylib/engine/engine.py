@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from mylib import events, tracking
 from mylib.config import ResolvedConfig
-from mylib.config.memory import next_step
+from mylib.config.fitting import next_step
 from mylib.engine import generation, routing, startup, step
 from mylib.engine.checkpointing.checkpointer import Checkpointer
 from mylib.engine.loader import ShardedLoader

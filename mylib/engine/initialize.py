@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mylib.comm import Topology, current_topology, init_distributed
-from mylib.config import Config, InvalidConfig, Problem, ResolvedConfig, Source, memory
+from mylib.config import Config, InvalidConfig, Problem, ResolvedConfig, Source, fitting, memory
 from mylib.engine.deepspeed import DeepSpeedEngine, shard_dataset
 from mylib.engine.engine import Engine
 from mylib.engine.loader import Collate, ShardedLoader
@@ -128,7 +129,11 @@ def _choose_stage(model: nn.Module, config: Config, topology: Topology) -> int:
     on_gpu = device.type == "cuda"
     device_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
     machine = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
-    stage = memory.choose_stage(memory.ModelShape.of_module(model), config, ranks, machine)
+    shape = memory.ModelShape.of_module(model)
+    stage = fitting.choose_stage(shape, config, ranks, machine)
+    strategy = replace(memory.Strategy.of(config, ranks, gpu=on_gpu), stage=stage)
+    if topology.world.rank == 0 and (offer := fitting.lossy_offer(shape, strategy, ranks, machine)):
+        _log.warning("Even in stage 3 this model may leave too little memory to train. %s", offer)
     # Machines may differ, and the stage must fit the smallest.
     return max(topology.world.exchange("the choice of a stage", bytes([stage])))[0]
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from mylib.config import Config, Source
+from mylib.config.fitting import with_fewer_bits
 from mylib.config.memory import Machine, ModelShape, Place, Strategy, estimate
 from mylib.config.resolving import BATCH_KEYS
 from mylib.environment.host.machine import read_host
@@ -95,6 +96,9 @@ def plan(
     strategy = Strategy.of(base, ranks, gpu=machine.gpu)
     options = tuple(_options(subject.shape, strategy, ranks, machine))
     best = next((option for option in options if option.fits), None)
+    notes = [subject.basis, *_lossy_offer(subject.shape, strategy, ranks, machine, best)]
+    if best is None:
+        notes.append(_remedy(subject.shape, strategy, machine))
     return Plan(
         name=subject.name,
         shape=subject.shape,
@@ -102,9 +106,7 @@ def plan(
         machine=machine,
         options=tuple(sorted(options, key=_reading_order)),
         best=best,
-        notes=(subject.basis,)
-        if best
-        else (subject.basis, _remedy(subject.shape, strategy, machine)),
+        notes=tuple(notes),
         settings=_config_for(base, best.strategy) if best else None,
     )
 
@@ -178,6 +180,16 @@ def bytes_sent(shape: ModelShape, strategy: Strategy, ranks: int) -> int:
         # Stage 0 gathers the summed gradients in place of the weights.
         gathered = shape.trainable * (width if strategy.stage else strategy.summed_width)
     return (reduced + gathered) * (ranks - 1) // ranks
+
+
+def _lossy_offer(
+    shape: ModelShape, strategy: Strategy, ranks: int, machine: Machine, best: Option | None
+) -> Iterator[str]:
+    """Where fewer bits would make the model fit at all, or with less offload."""
+    compact, keys = with_fewer_bits(strategy, shape)
+    option = next((each for each in _options(shape, compact, ranks, machine) if each.fits), None)
+    if option and (best is None or _reading_order(option)[:2] < _reading_order(best)[:2]):
+        yield f"It would fit in {option.label} if you set {keys}."
 
 
 def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:

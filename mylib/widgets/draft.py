@@ -157,7 +157,7 @@ class Draft:
             return (*range(highest + 1), AUTO)
         if field and get_origin(field.annotation) is Literal:
             return get_args(field.annotation)
-        return ()
+        return (False, True) if field and field.annotation is bool else ()
 
     def review(self) -> Review:
         ranks, errors = self._review_launch()

@@ -29,6 +29,11 @@ SECTIONS = {
         f"{_OPTIMIZER_OFFLOAD}.nvme_path": "Optimizer's folder",
         f"{_PARAMETER_OFFLOAD}.nvme_path": "Parameters' folder",
     },
+    "Fewer bits": {
+        "zero_optimization.optimizer_state_bits": "Optimizer state",
+        "zero_optimization.master_weight_bits": "Master weights",
+        "zero_optimization.zero_quantized_nontrainable_weights": "8-bit frozen weights",
+    },
     "Batch": {
         MICRO_BATCH: "Micro-batch",
         "gradient_accumulation_steps": "Accumulation",

@@ -11,7 +11,7 @@ from typing import Any
 
 import ipywidgets
 
-from mylib.config import Config, memory
+from mylib.config import Config, fitting, memory
 from mylib.config.fields import is_auto
 from mylib.config.memory import Estimate, Machine, ModelShape, Part, Place, Strategy
 from mylib.display import parts, units
@@ -133,15 +133,15 @@ class MemoryView:
             machine = replace(machine, disk=free // local_ranks)
         strategy, notes = replace(Strategy.of(config, ranks), gpu=machine.gpu), []
         if is_auto(config.value(STAGE)):
-            stage = memory.choose_stage(self._shape, config, ranks, machine)
+            stage = fitting.choose_stage(self._shape, config, ranks, machine)
             strategy = replace(strategy, stage=stage)
             notes.append(f'"auto" would take stage {stage}.')
         estimate = memory.estimate(self._shape, strategy, ranks)
         if estimate.total("disk") > machine.disk:
             notes.append(_DISK_IS_FULL)
         elif not estimate.fits(machine):
-            staged = config.updated({STAGE: strategy.stage})
-            notes.append(memory.next_step(staged, ranks, gpu=machine.gpu).partition(" If ")[0])
+            notes.append(fitting.next_saving(strategy, ranks, machine.gpu))
+            notes += filter(None, [fitting.lossy_offer(self._shape, strategy, ranks, machine)])
         if self._gpu_unknown:
             notes.append("The GPU's size is unknown, so the bar shows RAM in its place.")
         notes.append("Activations come on top.")

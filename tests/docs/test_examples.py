@@ -294,6 +294,15 @@ def test_a_fused_optimizer_steps_without_the_engine(page, on_ranks):
     torch.testing.assert_close(weight, expected)
 
 
+@example_of("docs/memory.md")
+def test_fewer_bits_keep_a_byte_for_each_moment(page, on_ranks):
+    def look(names):
+        engine = mylib.initialize(model=nn.Linear(2, 2), config=names["config"])[0]
+        return engine.state.binding.state.bytes_per_element
+
+    assert on_ranks(page, look) == [2.125] * 2
+
+
 @example_of("docs/config.md")
 def test_a_loaded_config_is_copied_and_starts_an_engine(page, on_ranks):
     def look(names):

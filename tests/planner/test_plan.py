@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import mylib
 from mylib.cli import main
 from mylib.config import Config, memory
-from mylib.config.memory import Machine, ModelShape, Strategy, choose_stage, estimate, next_step
+from mylib.config.fitting import choose_stage, next_step
+from mylib.config.memory import Machine, ModelShape, Strategy, estimate
 from mylib.zero.grads import staging
 from mylib.zero.plan import settings
 from mylib.zero.storage import tiles
@@ -82,6 +83,21 @@ def test_when_nothing_fits_it_says_how_many_ranks_would():
     with pytest.raises(mylib.ConfigError, match="32 such ranks would"):
         _ = plan.config
     assert mylib.plan("70B", ranks=32, memory="24GB", disk=0).best
+
+
+def test_fewer_bits_are_counted_and_offered_but_never_chosen():
+    plan = mylib.plan("7B", memory="96GB", ranks=1)
+    offer = "fit in stage 1 if you set zero_optimization.optimizer_state_bits to 8 and"
+    assert plan.best.label.endswith("optimizer on host") and offer in repr(plan)
+    assert "bits" not in str(plan.config)
+
+    bits = {"optimizer_state_bits": 8, "master_weight_bits": 24}
+    config = {"bf16": {"enabled": True}, "zero_optimization": bits}
+    compact = mylib.plan("7B", config, memory="96GB", ranks=1)
+    assert compact.best.memory.model_state == 7e9 * (5.125 + 2)
+    assert compact.config["zero_optimization"] == {"stage": 1, **bits}
+    lamb = mylib.plan("7B", {"optimizer": {"type": "Lamb"}}, memory="96GB", ranks=1)
+    assert "lossy" not in repr(compact) + repr(lamb) + repr(mylib.plan("1B", memory="96GB"))
 
 
 def test_the_users_config_is_counted_and_kept():

@@ -246,6 +246,15 @@ def test_the_memory_bar_follows_the_choices(console, gpu_of_80_gib):
     assert "such as 124M or 7B" in text_in(memory.bars)
 
 
+def test_fewer_bits_are_offered_when_they_would_make_it_fit(console, gpu_of_80_gib):
+    panel = console({MICRO_BATCH: 1, "bf16": {"enabled": True}}, model="5B", nproc=1)
+    memory = panel.configure.memory
+    assert "would fit if you set zero_optimization.optimizer_state_bits" in text_in(memory.bars)
+    enter(panel, {"zero_optimization.optimizer_state_bits": "8"})
+    enter(panel, {"zero_optimization.master_weight_bits": "24"})
+    assert "optimizer 14.6 GiB" in text_in(memory.bars) and "Fits" in text_in(memory.verdict)
+
+
 def test_a_full_disk_isnt_given_more(console, gpu_of_80_gib, monkeypatch, tmp_path):
     free = {tmp_path / "small": 1 << 30, tmp_path: 1 << 50}
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free[path]))
