@@ -14,6 +14,8 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Or on some CPUs bitsandbytes would fetch this kernel from the hub as it is imported.
+    LOCAL_KERNELS=f"kernels-community/quantization-bitsandbytes={os.devnull}",
     TOKENIZERS_PARALLELISM="false",
     # Tests share the cores, so an idle thread that spins holds up another test.
     OMP_WAIT_POLICY="PASSIVE",

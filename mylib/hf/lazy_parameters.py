@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from mylib.zero.init.deferred import defer, undefer
-from mylib.zero.params.placeholder import Placeholder, nan_like
+from mylib.zero.params.placeholder import Placeholder, nan_like, ordinary_class
 from mylib.zero.storage.filling import RangeReader
 
 
@@ -14,9 +14,13 @@ def lazy_like(template: nn.Parameter, read: RangeReader) -> nn.Parameter:
     It is on the CPU, not the meta device, as peft puts new adapters wherever their base is.
     """
     parameter = nn.Parameter(nan_like(template.shape, template.dtype, torch.device("cpu")))
-    defer(parameter, read)
-    parameter.__class__ = _Lazy.mixed_into(nn.Parameter)
+    make_lazy(parameter, read)
     return parameter
+
+
+def make_lazy(parameter: nn.Parameter, read: RangeReader) -> None:
+    defer(parameter, read)
+    parameter.__class__ = _Lazy.mixed_into(type(parameter))
 
 
 class _Lazy(Placeholder):
@@ -29,5 +33,5 @@ class _Lazy(Placeholder):
                 except BaseException:
                     defer(parameter, read)
                     raise
-                parameter.__class__ = nn.Parameter
+                parameter.__class__ = ordinary_class(parameter)
                 parameter.data = values.view(parameter.shape).to(parameter.dtype)

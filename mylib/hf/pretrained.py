@@ -16,6 +16,7 @@ from mylib.hf.lazy_parameters import lazy_like
 from mylib.hf.skeleton import build_skeleton, hub_options
 from mylib.hf.weight_files import find_weights
 from mylib.hf.weight_mapping import Source, find_sources
+from mylib.hf.weight_packing import Packer, quantizer_for
 
 
 def from_pretrained(
@@ -27,6 +28,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     ignore_mismatched_sizes: bool = False,
     variant: str | None = None,
+    quantization_config: Any = None,
     **options: Any,
 ) -> Any:
     """A transformers model whose weights stay in their files until an engine takes its shards.
@@ -34,6 +36,7 @@ def from_pretrained(
     `config` is the training config or the TrainingArguments; its precision is the default dtype.
     `model_class` is a class such as `AutoModelForSequenceClassification`, by default the one that
     the weights were saved from. `options` are transformers', such as `revision` or `num_labels`.
+    `quantization_config` is a `BitsAndBytesConfig` for 4 bits.
     """
     if isinstance(config, transformers.PretrainedConfig):
         config, model_config = None, config
@@ -42,16 +45,18 @@ def from_pretrained(
         options.pop(needless, None)
     hub = hub_options(options)
     model = build_skeleton(name, model_class, model_config, _dtype(config, dtype), **options)
-    if getattr(model.config, "quantization_config", None):
-        raise MylibError(f"{name} is quantized, which ZeRO can't shard. Use unquantized weights.")
+    quantizer = quantizer_for(name, model.config, quantization_config)
     if not (files := find_weights(name, variant, **hub)):
         raise CheckpointError(
             f"{name} has no model.safetensors or index of such files. Load it with transformers' "
             "own from_pretrained, whose save_pretrained writes them."
         )
-    sources = _matching(model, find_sources(model, files), name, ignore_mismatched_sizes)
+    sources = find_sources(model, files)
+    packer = Packer(model, quantizer, files) if quantizer else None
+    sources = packer.read_scales(sources) if packer else sources
+    sources = _matching(model, sources, name, ignore_mismatched_sizes)
     _start_afresh(model, sources, name)
-    _attach(model, sources)
+    _attach(model, packer.pack(sources) if packer else sources)
     if model.can_generate():
         with contextlib.suppress(OSError):  # Most models have no file of their own for this.
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)

@@ -26,6 +26,7 @@ _WEIGHT_NORM_NAMES = {
 class Source(NamedTuple):
     shape: tuple[int, ...]
     read: Read
+    key: str | None = None  # In the files, unless it is made from several tensors or part of one.
 
 
 def find_sources(model: Any, files: dict[str, Stored]) -> dict[str, Source]:
@@ -33,8 +34,8 @@ def find_sources(model: Any, files: dict[str, Stored]) -> dict[str, Source]:
     if find_spec("transformers.core_model_loading"):
         return _converted(model, files)
     wanted = model.state_dict()
-    names = {_renamed(model, key, wanted): stored for key, stored in files.items()}
-    return {name: Source(s.shape, s.read) for name, s in names.items() if name in wanted}
+    names = {_renamed(model, key, wanted): Source(s.shape, s.read, key) for key, s in files.items()}
+    return {name: source for name, source in names.items() if name in wanted}
 
 
 def _renamed(model: Any, key: str, wanted: Container[str]) -> str:
@@ -77,7 +78,7 @@ def _converted(model: Any, files: dict[str, Stored]) -> dict[str, Source]:
         if name not in wanted:
             name, pattern = loading.rename_source_key(key, [], [], prefix, wanted)
         if name in wanted and pattern is None:
-            sources[name] = Source(files[key].shape, files[key].read)
+            sources[name] = Source(files[key].shape, files[key].read, key)
         elif name in wanted:
             inputs[name].append((key, pattern, files[key]))
     # With this, save_pretrained writes the files' own names again.

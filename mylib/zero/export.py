@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mylib.zero import access
+from mylib.zero import access, packed
 from mylib.zero.state import ZeroState
 
 
@@ -44,8 +44,9 @@ def _build(state: ZeroState, wholes: Iterable[tuple[Tensor, Tensor]]) -> dict[st
         if id(value) in copies:
             entries[name] = copies[id(value)]
         elif id(value) in state.indices:
-            del entries[name]
-        elif isinstance(value, Tensor):
+            for each in (name, *packed.scale_names(name)):
+                entries.pop(each, None)
+        elif isinstance(value, Tensor) and name in entries:
             entries[name] = copies[id(value)] = _copy(value)
     return entries
 

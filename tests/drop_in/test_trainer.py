@@ -20,6 +20,7 @@ from tests.drop_in.scripts import (
 )
 from tests.engine.harness import error_of
 from tests.hf.scripts import assert_close, assert_equal, llama, logged, samples, with_lora
+from tests.hf.test_qlora import four_bits
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +77,30 @@ def test_training_evaluating_generating_saving_and_resuming(stock_ranks, source,
         assert_close((found, weights), expected)
         assert_close(on_disk(folder / "final", file), on_disk(tmp_path / "plain/final", file))
         assert_equal(stock_ranks(resumed_job, config, source, folder, adapt), weights)
+
+
+@pytest.mark.cpu
+def test_qlora(stock_ranks, source, tmp_path):
+    def script(config, folder, resumes=False):
+        import peft
+        import transformers
+
+        args = arguments(
+            transformers.TrainingArguments, config, folder, save_strategy="steps", save_steps=4
+        )
+        bits = four_bits(use_double_quant=True, quant_storage="bfloat16")
+        model = transformers.LlamaForCausalLM.from_pretrained(source, quantization_config=bits)
+        model = with_lora(peft.prepare_model_for_kbit_training(model))
+        trainer = transformers.Trainer(model=model, args=args, train_dataset=samples(22))
+        trainer.train(str(folder / "checkpoint-4") if resumes else None)
+        assert is_sharded(model) if config else not hasattr(next(model.parameters()), "ds_id")
+        trainer.save_model(folder / "final")
+        trainer.accelerator.wait_for_everyone()
+        return on_disk(folder / "final", "adapter_model.safetensors")
+
+    adapter = stock_ranks(script, CONFIGS["stage 3"], tmp_path / "ours")
+    assert_close(adapter, stock_ranks(script, None, tmp_path / "plain"))
+    assert_equal(stock_ranks(script, CONFIGS["stage 3"], tmp_path / "ours", True), adapter)
 
 
 def test_the_configs_optimizer_and_schedule(stock_ranks, source, tmp_path):

@@ -5,11 +5,14 @@ import sys
 import sysconfig
 from importlib import import_module
 from importlib.machinery import PathFinder
+from types import ModuleType
 
 
 def await_torch():
     assert "torch" not in sys.modules, "torch looks for CUDA only once, as it is imported"
     sys.meta_path.insert(0, _TorchFinder())
+    # Without its CUDA kernels, bitsandbytes falls back on torch's operators.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
     # The mirror of torch passes for the environment's own, and bootstrap's record goes beside it.
     site = f"{os.environ['SIMULATED_GPU_BUILD']}/lib/python/site-packages"
     if site not in sys.path:

@@ -16,7 +16,7 @@ from mylib.engine.checkpointing.snapshot import COUNTERS, ModelNames, stored_key
 from mylib.engine.train_state import TrainState
 from mylib.errors import CheckpointError
 from mylib.torch_versions import ignoring_subclasses
-from mylib.zero import access
+from mylib.zero import access, packed
 from mylib.zero.storage.shard import MASTER
 from mylib.zero.update.binding import give_master_weights
 
@@ -81,6 +81,7 @@ class Restoration:
                 parameter
                 for parameter, names in zip(state.parameters, self._names.sharded, strict=True)
                 if parameter.requires_grad and self._source(names) and state.is_training
+                if not packed.is_packed(parameter)
             ]
         if self._wanted.progress:
             give_master_weights(state.buckets_of(precise), state.settings, state.tiler)
@@ -238,6 +239,7 @@ class Restoration:
                 # An expanded constant can't be written to, and has no need to be.
                 if 0 not in target.stride() or not torch.equal(target, saved):
                     target.copy_(saved)
+        packed.load_scales(self._train.zero.model, self._extra)
         if extra := {
             names.keys[name]: self._extra[name] for name in names.extra if name in self._extra
         }:

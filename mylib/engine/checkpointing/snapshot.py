@@ -30,9 +30,10 @@ from mylib.engine.checkpointing.redaction import encode_without_secrets
 from mylib.engine.train_state import TrainState
 from mylib.errors import CheckpointError
 from mylib.torch_versions import ignoring_subclasses
-from mylib.zero import access
+from mylib.zero import access, packed
 from mylib.zero.export import gather_state_dict
 from mylib.zero.init.assembly import follow_model
+from mylib.zero.plan.layout import Form, ParameterSpec
 from mylib.zero.state import ZeroState
 from mylib.zero.storage.shard import COMPUTE, GRAD, MASTER
 
@@ -77,7 +78,8 @@ class ModelNames:
         trained = state.trained() | [spec.trained for spec in state.specs]
         stepped.update(trained.nonzero()[0].tolist())
         never_trained = (each for each in frozen if state.indices.get(id(each)) not in stepped)
-        return [name for each in never_trained for name in self._names.get(id(each), ())]
+        names = [name for each in never_trained for name in self._names.get(id(each), ())]
+        return names + [e for name in names for e in packed.scale_names(name) if e in self.extra]
 
     def trained(self) -> set[str]:
         return {name for names in self.sharded for name in names}.difference(self.frozen())
@@ -116,10 +118,10 @@ class Snapshot:
             for spec, names in zip(state.specs, self.names.sharded, strict=True)
             if names and names[0] not in excluded
         }
-        dtypes = {spec.name: spec.dtype for spec in state.specs}
+        specs = {spec.name: spec for spec in state.specs}
         for piece in access.pieces_to_read(state, state.saved_keys):
             if piece.name in places and (piece.key == MASTER or piece.name in self.with_state):
-                _add(writer, piece, *places[piece.name], dtypes[piece.name])
+                _add(writer, piece, *places[piece.name], specs[piece.name])
         for piece in access.pieces_to_read(state, [GRAD]) if self.with_gradients else ():
             if piece.name in self.with_gradients and piece.name in places:
                 writer.add_run(GRADIENT, *places[piece.name], piece.start, piece.tensor)
@@ -177,6 +179,8 @@ def take(
             },
             excluded=excluded,
         )
+        for name in excluded:
+            names.extra.pop(name, None)
         # Rank 0's is the one that is kept, but a mistake on any rank is worth an error.
         encoded = {"client_state": _encode("client_state", dict(client_state or {}))}
         if group.rank > 0:
@@ -208,15 +212,15 @@ def compute_weights(state: ZeroState, exclude_frozen: bool) -> dict[str, Any] | 
 
 
 def _add(
-    writer: Writer, piece: access.Piece, name: str, shape: tuple[int, ...], dtype: torch.dtype
+    writer: Writer, piece: access.Piece, name: str, shape: tuple[int, ...], spec: ParameterSpec
 ) -> None:
-    """`dtype` is that of the parameter's compute weights."""
-    place = stored_key(piece.key), name, shape, piece.start
+    # Packed codes are filed as buffers, which an export never casts.
+    place = BUFFER if spec.form is Form.PACKED else stored_key(piece.key), name, shape, piece.start
     if piece.corrections is not None:
         blocks = encodings.join_corrections(piece.tensor, piece.corrections)
         writer.add_blocks(*place, blocks, CORRECTED, torch.float32)
     elif piece.curve is not None:
-        decoded = dtype if piece.key == MASTER else torch.float32
+        decoded = spec.dtype if piece.key == MASTER else torch.float32
         writer.add_blocks(*place, piece.tensor, encodings.name_of(piece.curve), decoded)
     else:
         writer.add_run(*place, piece.tensor)

@@ -13,7 +13,7 @@ from mylib.config import ResolvedConfig
 from mylib.errors import MylibError
 from mylib.optim.scaler import LossScaler
 from mylib.torch_versions import ignoring_subclasses
-from mylib.zero import registry
+from mylib.zero import packed, registry
 from mylib.zero.agreement import EditLog, first_that_differs
 from mylib.zero.cpu import host_memory, tied_embeddings
 from mylib.zero.cpu.recycling import Recycler
@@ -34,9 +34,11 @@ from mylib.zero.plan.inventory import (
     Inventory,
     check_dense,
     check_no_overlap,
+    compute_dtypes,
+    form_of,
     take_inventory,
 )
-from mylib.zero.plan.layout import BucketLayout, ParameterSpec, lay_out
+from mylib.zero.plan.layout import BucketLayout, Form, ParameterSpec, lay_out
 from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.plan.units import ROOT
 from mylib.zero.state import ZeroState
@@ -77,6 +79,7 @@ def build_state(
     handover.take_over(model, optimizer)
     on_disk = settings.parameters.place is Place.DISK
     partitioner = Partitioner(topology.shard, settings.parameters.folder if on_disk else None)
+    packed.prepare(model, topology.device)
     meta.materialize(model, optimizer, partitioner)
 
     # Plan. Nothing large is allocated yet, and the model is untouched if any of this refuses it.
@@ -159,11 +162,12 @@ def follow_model(
     for index, spec in enumerate(inventory.specs):
         if spec.name in new:
             inventory.specs[index] = replace(spec, name=f"{spec.name} (replaced, {index})")
-    grads = []
+    packed.prepare(state.model, state.topology.device)
+    grads, dtypes = [], compute_dtypes(state.model, state.settings.dtype)
     for name, parameter in new.items():
-        dtype = parameter.dtype if state.settings.dtype is None else state.settings.dtype
-        trained = parameter.requires_grad and dtype in TRAINABLE_DTYPES
-        inventory.add(parameter, ParameterSpec(name, parameter.shape, dtype, ROOT, trained))
+        dtype, form = dtypes[id(parameter)], form_of(parameter)
+        trained = parameter.requires_grad and dtype in TRAINABLE_DTYPES and form is Form.PLAIN
+        inventory.add(parameter, ParameterSpec(name, parameter.shape, dtype, ROOT, trained, form))
         grads.append(parameter.grad)
     buckets = _plan_buckets(state, label)
     group = state.topology.shard

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mylib.comm import Group
 from mylib.config.memory import MASTER_BYTES
 from mylib.torch_versions import ignoring_subclasses, spectral_norm_vectors
+from mylib.zero import packed
 from mylib.zero.cpu import host_memory
 from mylib.zero.init.deferred import undefer
 from mylib.zero.init.partitioning import partitioner_of
@@ -17,6 +18,7 @@ from mylib.zero.params.buffers import broadcast_coalesced
 from mylib.zero.params.placeholder import nan_like, ordinary_class
 from mylib.zero.params.sharded_bucket import ShardedBucket
 from mylib.zero.plan.inventory import Inventory
+from mylib.zero.plan.layout import Form
 from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.storage.filling import allocate_masters, reader_of, write_values
 from mylib.zero.storage.shard import COMPUTE, MASTER
@@ -123,6 +125,8 @@ def _move_bucket_in(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
         for index, member in enumerate(layout.members)
     }
     write_values(shard, MASTER, readers, tiler, overwrite=True)
+    if layout.form is Form.PACKED:
+        _share_scales(bucket, [each is not None for each in deferred], group)
     for parameter in bucket.parameters:
         parameter.__class__ = ordinary_class(parameter)
         parameter.grad = None
@@ -133,6 +137,18 @@ def _move_bucket_in(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
     else:
         bucket.bind()
     return not any(deferred)
+
+
+def _share_scales(bucket: Bucket, were_deferred: Sequence[bool], group: Group) -> None:
+    """From a rank that has seen the weight: rank 0, or the first that read it from a file."""
+    for member, parameter, was_deferred in zip(
+        bucket.layout.members, bucket.parameters, were_deferred, strict=True
+    ):
+        state = vars(parameter)["quant_state"]
+        state.to(group.device)
+        source = member.offset // len(bucket.shard.own) if was_deferred else 0
+        for scales in packed.scales_of(state) if group.size > 1 else ():
+            group.broadcast(scales.view(-1), source)
 
 
 def _rank_0_values(parameters: Mapping[int, nn.Parameter], group: Group) -> dict[int, Tensor]:

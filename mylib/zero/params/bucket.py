@@ -25,7 +25,7 @@ from mylib.zero.params import kept_views
 from mylib.zero.params.fingerprint import differ, fingerprint
 from mylib.zero.params.placeholder import Placeholder, nan_like, ordinary_class
 from mylib.zero.plan.inventory import TRAINABLE_DTYPES
-from mylib.zero.plan.layout import BucketLayout, ParameterSpec
+from mylib.zero.plan.layout import BucketLayout, Form, ParameterSpec
 from mylib.zero.plan.settings import Place
 from mylib.zero.storage.placement import MemoryArray
 from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
@@ -130,7 +130,7 @@ class Bucket:
 
     def take_sample(self) -> Tensor | None:
         """One element of each parameter, for the ranks to compare, if there are any to compare."""
-        has_numbers = self.layout.numel and self.layout.dtype in TRAINABLE_DTYPES
+        has_numbers = self.layout.dtype in TRAINABLE_DTYPES and self.layout.form is not Form.PACKED
         if self.status is not Status.GATHERED or self._group.size == 1 or not has_numbers:
             return None
         assert self.whole is not None

@@ -65,8 +65,20 @@ class Placeholder:
 
             return call
 
+        def to(parameter: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+            """A subclass's own `to` may use the values even if it has nothing to change."""
+            with ignoring_subclasses():
+                if Tensor.to(parameter, *args, **kwargs) is parameter:
+                    return parameter
+            cls.on_use([parameter])
+            return parameter.to(*args, **kwargs)
+
         members = {name: use_first(name) for name in ("__deepcopy__", "__reduce_ex__")}
-        return type("ShardedParameter", (cls, original), members)
+        if original.to is not Tensor.to:
+            members["to"] = to
+        # peft knows bitsandbytes' parameters by the name of their class.
+        name = "ShardedParameter" if original is nn.Parameter else original.__name__
+        return type(name, (cls, original), members)
 
     @classmethod
     def __torch_function__(
@@ -115,4 +127,5 @@ def ordinary_class(parameter: nn.Parameter) -> type[nn.Parameter]:
 
 def nan_like(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One NaN, repeated. An empty tensor would hide the shape, and freed memory would crash."""
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    value = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)

@@ -220,7 +220,9 @@ class ShardedBucket(Bucket):
         for tile in self._tiler.tiles([self.shard], [MASTER], [MASTER, COMPUTE]):
             master = tile.tensors[MASTER]
             edited = self.whole[tile.start : tile.stop].to(master.device)
-            master.copy_(ops.with_edits(master, edited))
+            master.copy_(
+                edited if tile.tensors[COMPUTE] is master else ops.with_edits(master, edited)
+            )
             tile.refresh_compute_weights()
         self.note_gathered()
 

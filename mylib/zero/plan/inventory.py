@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from mylib.config.zero import LeafModule, Zero
 from mylib.errors import ConfigError, MylibError
 from mylib.torch_versions import ignoring_subclasses, keeps_running_statistics
+from mylib.zero import packed
 from mylib.zero.plan import units
-from mylib.zero.plan.layout import ParameterSpec
+from mylib.zero.plan.layout import Form, ParameterSpec
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -28,12 +29,16 @@ class Inventory:
     indices: dict[int, int] = field(default_factory=dict)  # By each parameter's id.
 
     def unlisted(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """Frozen parameters of integer dtypes, such as quantized weights, are left to the model."""
+        """Frozen parameters of integer dtypes are left to the model, unless they are packed."""
         return {
             name: each
             for name, each in model.named_parameters()
             if id(each) not in self.indices
-            and (each.requires_grad or (each.is_floating_point() and each.element_size() > 1))
+            and (
+                each.requires_grad
+                or packed.is_packed(each)
+                or (each.is_floating_point() and each.element_size() > 1)
+            )
         }
 
     def add(self, parameter: nn.Parameter, spec: ParameterSpec) -> None:
@@ -50,27 +55,38 @@ def take_inventory(
     groups = optimizer.param_groups if optimizer else []
     optimized = {id(parameter) for group in groups for parameter in group["params"]}
     found, unit_of = units.assign_parameters(model, _unit_modules(model, zero))
-    # These kernels take 16-bit inputs, but need their weights in the dtype of their statistics.
-    keep_dtype = {
-        id(parameter)
-        for module in model.modules()
-        if keeps_running_statistics(module)
-        for parameter in module.parameters(recurse=False)
-    }
     inventory = Inventory(found)
     named = inventory.unlisted(model)
+    dtypes = compute_dtypes(model, dtype)
     for name, parameter in named.items():
         trained = parameter.requires_grad and id(parameter) in optimized
-        compute_dtype = parameter.dtype if id(parameter) in keep_dtype else dtype or parameter.dtype
         check_dense(name, parameter)
-        spec = ParameterSpec(name, parameter.shape, compute_dtype, unit_of[id(parameter)], trained)
+        unit, form = unit_of[id(parameter)], form_of(parameter)
+        spec = ParameterSpec(name, parameter.shape, dtypes[id(parameter)], unit, trained, form)
         if trained:
-            check_trainable(name, parameter.dtype if parameter.is_complex() else compute_dtype)
+            check_trainable(name, parameter.dtype if parameter.is_complex() else spec.dtype, form)
         if not parameter.is_complex():
             inventory.add(parameter, spec)
     _check_modules(model)
+    if zero.stage == 3:
+        _check_no_int8(model)
     check_no_overlap(named)
     return inventory
+
+
+def compute_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
+    """By each parameter's id, given the config's dtype."""
+    # These kernels take 16-bit inputs, but need their weights in the dtype of their statistics.
+    normalizing = filter(keeps_running_statistics, model.modules())
+    kept = {id(each) for module in normalizing for each in module.parameters(recurse=False)}
+    return {
+        id(each): each.dtype if id(each) in kept or packed.is_packed(each) else dtype or each.dtype
+        for each in model.parameters()
+    } | packed.bias_dtypes(model)
+
+
+def form_of(parameter: nn.Parameter) -> Form:
+    return Form.PACKED if packed.is_packed(parameter) else Form.PLAIN
 
 
 def check_registered(optimizer: Optimizer | None, known: Container[int]) -> None:
@@ -98,7 +114,12 @@ def check_dense(name: str, parameter: nn.Parameter) -> None:
         )
 
 
-def check_trainable(name: str, dtype: torch.dtype) -> None:
+def check_trainable(name: str, dtype: torch.dtype, form: Form = Form.PLAIN) -> None:
+    if form is Form.PACKED:
+        raise MylibError(
+            f"Parameter '{name}' holds 4-bit codes, which can't be trained. Set requires_grad to "
+            "False on every 4-bit weight, and train an adapter such as LoRA."
+        )
     if dtype not in TRAINABLE_DTYPES:
         raise MylibError(
             f"Parameter '{name}' is {dtype}, and master weights are float32. Cast the model with "
@@ -162,6 +183,16 @@ def _share_elements(first: Tensor, second: Tensor) -> bool:
     taken = torch.zeros(count, dtype=torch.bool, device="cpu")
     taken.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
     return bool(taken.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+
+
+def _check_no_int8(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if packed.is_int8(parameter):
+            raise MylibError(
+                f"Parameter '{name}' is bitsandbytes' Int8Params, which stage 3 can't shard. Use "
+                "load_in_4bit, or stage 2, or unquantized weights with "
+                "zero_optimization.zero_quantized_nontrainable_weights."
+            )
 
 
 def _check_modules(model: nn.Module) -> None:

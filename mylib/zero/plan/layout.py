@@ -6,11 +6,19 @@ segment is the part of one parameter that falls into some range of a bucket.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 
 # Matrix kernels take their fast paths only on aligned weights.
 PARAMETER_ALIGNMENT = 32
+
+
+class Form(Enum):
+    """How a parameter's values are stored."""
+
+    PLAIN = auto()
+    PACKED = auto()  # bitsandbytes' codes, which are bits and not numbers, whatever their dtype.
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class ParameterSpec:
     dtype: torch.dtype  # What the model computes in.
     unit: int
     trained: bool  # At start-up, by the engine's optimizer. It only chooses the bucket.
+    form: Form = Form.PLAIN
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class BucketLayout:
     dtype: torch.dtype
     numel: int
     members: tuple[Segment, ...]  # One for each parameter, whole.
+    form: Form = Form.PLAIN
 
     def segments(self, start: int, stop: int) -> tuple[Segment, ...]:
         overlaps = (
@@ -65,11 +75,11 @@ def lay_out(
     slice_alignment: int,
     start: int = 0,
 ) -> tuple[BucketLayout, ...]:
-    """Pack the parameters from `start` on, by unit, dtype and trainability. None is split."""
+    """Pack the parameters from `start` on, by unit, dtype, trainability and form. None is split."""
     packs: list[list[Segment]] = []
-    filling: dict[tuple[int, torch.dtype, bool], list[Segment]] = {}
+    filling: dict[tuple[int, torch.dtype, bool, Form], list[Segment]] = {}
     for index, spec in enumerate(specs[start:], start):
-        kind = (spec.unit, spec.dtype, spec.trained)
+        kind = (spec.unit, spec.dtype, spec.trained, spec.form)
         pack = filling.get(kind)
         offset = _round_up(_end(pack), PARAMETER_ALIGNMENT) if pack else 0
         # A bias may overfill its weight's bucket, rather than cost a collective of its own.
@@ -85,6 +95,7 @@ def lay_out(
             dtype=first.dtype,
             numel=_round_up(max(_end(pack), 1), ranks * slice_alignment),
             members=tuple(pack),
+            form=first.form,
         )
         for pack in packs
     )

@@ -78,7 +78,7 @@ class Settings:
 
     @property
     def slice_alignment(self) -> int:
-        """In elements. Direct I/O moves whole blocks, even of the narrowest dtype."""
+        """In elements of two bytes or more. Direct I/O moves whole blocks."""
         on_disk = Place.DISK in (self.optimizer.place, self.parameters.place)
         return ALIGNMENT // 2 if on_disk else PARAMETER_ALIGNMENT
 

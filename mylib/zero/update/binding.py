@@ -122,7 +122,7 @@ class OptimizerBinding:
         """Give buckets that it hasn't trained before their master weights and its arrays."""
         new = [each for each in dict.fromkeys(buckets) if each.shard not in self.state.shards]
         for bucket in new:
-            check_trainable(bucket.specs[0].name, bucket.layout.dtype)
+            check_trainable(bucket.specs[0].name, bucket.layout.dtype, bucket.layout.form)
         give_master_weights(new, self._settings, self._tiler)
         self.state.reserve(bucket.shard for bucket in new)
 
