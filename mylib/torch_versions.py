@@ -223,6 +223,29 @@ def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:
     return cast(dict[int, Any], parameter._post_accumulate_grad_hooks)
 
 
+@contextmanager
+def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Those of `register_hook`, which `autograd.grad` runs too."""
+    tables = [(table, dict(table)) for each in tensors if (table := each._backward_hooks)]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None if autocast is off for that kind of device."""
+    if hasattr(torch, "get_autocast_dtype"):  # From 2.4 on.
+        is_on = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if is_on else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
 def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
     """The hooks that run before its step, and those that run after it, by their handles' ids."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks

@@ -5,4 +5,4 @@ set -euo pipefail
 export MYLIB_TEST_DEVICE=simulated
 .venv/bin/pytest -q tests/gpu tests/engine/test_{parity,precision,placement,construction}.py \
     tests/engine/test_{large_parameters,lifecycle,random_graphs}.py tests/storage/test_resume.py \
-    tests/plain
+    tests/plain tests/activations

@@ -9,6 +9,7 @@ layer transformers-oldest --no-deps transformers==4.50.0 accelerate==1.4.0 peft=
     tokenizers==0.21.1 huggingface-hub==0.29.3 datasets==3.4.1 fsspec==2024.12.0
 
 # The newer hub's pytest plugin, which .venv announces, isn't in the older one.
-build/transformers-oldest/bin/python -m pytest -q -p no:huggingface_hub -m 'not slow' tests/hf tests/planner
+build/transformers-oldest/bin/python -m pytest -q -p no:huggingface_hub -m 'not slow' tests/hf tests/planner \
+    tests/activations
 .venv/bin/pytest -q -m slow tests/hf tests/planner tests/storage/test_export.py
 .venv/bin/pytest -q -m slow tests/environment/test_repeat.py

@@ -78,6 +78,10 @@ MODULES: dict[str, dict[str, str]] = {
         "mylib.optim.schedules": "LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR",
         ".schedule_names": " ".join(schedule_names.CONSTANTS),
     },
+    "mylib.runtime.sequence_parallel": {},
+    "mylib.runtime.sequence_parallel.ulysses_sp": {
+        ".tiling": "TiledFusedLogitsLoss TiledMLP sequence_tiled_compute"
+    },
     "mylib.runtime.utils": {".utils": "see_memory_usage set_random_seed"},
     "mylib.runtime.zero": _ZERO,
     "mylib.runtime.zero.config": _OFFLOAD,

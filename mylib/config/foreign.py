@@ -49,7 +49,7 @@ class ForeignKeys(Block):
     data_parallel_size: int | None = harmless(None, "Every rank is data-parallel.")
     activation_checkpointing: Foreign = harmless(
         None,
-        "Tunes `checkpointing.checkpoint`; it never turns checkpointing on.",
+        "Tunes `checkpointing.checkpoint`; `activations.recompute` turns checkpointing on.",
         keys="partition_activations cpu_checkpointing contiguous_memory_optimization "
         "number_checkpoints synchronize_checkpoint_boundary profile",
     )

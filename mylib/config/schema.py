@@ -70,6 +70,21 @@ class DataTypes(Block):
     )
 
 
+class Activations(Block):
+    recompute: bool = key(
+        False, "Keep only each block's input, and run the block again during backward."
+    )
+    offload: bool = key(
+        False,
+        "Keep what the blocks save for backward in pinned host memory. It has no effect on a CPU.",
+    )
+    chunked_loss: bool = key(
+        False,
+        "Compute a transformers model's loss from the logits of a few labelled tokens at a time.",
+    )
+    tiled_mlp: bool = key(False, "Run each block's MLP on a tile of tokens at a time.")
+
+
 class Checkpoint(Block):
     dir: str | None = key(None, "Where automatic and requested saves go.")
     every_steps: int | None = key(None, "Save after this many optimizer steps.", gt=0)
@@ -166,6 +181,7 @@ class Keys(Block):
     optimizer: Optimizer | None = key(None, "Used unless `initialize` is given an optimizer.")
     scheduler: Scheduler | None = key(None, "Used unless `initialize` is given a scheduler.")
     zero_optimization: Zero = key(Zero(), "Sharding and offload. Sizes count elements.")
+    activations: Activations = key(Activations(), "Less memory for long sequences.")
     bf16: Bf16 = key(Bf16(), "Training in bfloat16.")
     fp16: Fp16 = key(Fp16(), "Training in float16.")
     torch_autocast: TorchAutocast = key(TorchAutocast(), "Mixed precision by operation.")

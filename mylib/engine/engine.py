@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mylib import events, tracking
+from mylib.activations.switches import Switches
 from mylib.config import ResolvedConfig
 from mylib.config.fitting import next_step
 from mylib.engine import generation, routing, startup, step
@@ -84,10 +85,12 @@ class Engine(nn.Module):
         self._in_backward = False
         self._unfinished: Totals | None = None  # Of the script's `optimizer.step()`, until it ends.
         self._meter = Meter(self.device, breakdown=config.wall_clock_breakdown)
+        self._switches = Switches(model, config)
         self.kernels = startup.prepare_kernels(config, self.device)
         tracking.attach(config, model, self.group.rank, weights=self.full_state_dict)
         with self._explain_out_of_memory(config):
             self.state = build_state(model, config, optimizer, self.topology)
+        self._switches.apply(self.device)
         self.train_state = TrainState(config, self.state, optimizer, scheduler, loader)
         self.scaler = self.state.scaler
         if config.zero_optimization.stage == 3:
@@ -295,6 +298,7 @@ class Engine(nn.Module):
                 # While a save's error is being raised, this ends the MLflow run as failed.
                 tracking.flush(self.module)
                 self.state.end_training()
+                self._switches.remove()
                 vars(self.module).pop(_KEEP_ALIVE, None)
 
     def __getattr__(self, name: str) -> Any:

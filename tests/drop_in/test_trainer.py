@@ -8,6 +8,7 @@ import torch
 
 from mylib import comm
 from mylib.zero.init import partitioning
+from tests.activations.models import SWITCHES, tiny_tiles
 from tests.drop_in.scripts import (
     CONFIGS,
     arguments,
@@ -289,3 +290,18 @@ def test_16_bits(stock_ranks, source, tmp_path, precision):
     dtypes = {each.dtype for each in on_disk(tmp_path).values()}
     assert dtypes == {torch.bfloat16 if precision == "bf16" else torch.float16}
     torch.testing.assert_close(losses, stock_ranks(train, None)[0], rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_activation_switches(stock_ranks, source, tmp_path, smoothing):
+    def train(config):
+        trainer = trainer_for(
+            config, source, tmp_path, max_steps=2, label_smoothing_factor=smoothing
+        )
+        with tiny_tiles():
+            trainer.train()
+            logits = trainer.predict(samples(4)).predictions
+        return weights_of(trainer.model), torch.from_numpy(logits)
+
+    config = config_for(3, activations=dict.fromkeys(SWITCHES, True))
+    assert_close(stock_ranks(train, config), stock_ranks(train, None))

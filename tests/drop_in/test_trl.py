@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.activations.models import SWITCHES
 from tests.devices import ON_GPU
 from tests.drop_in.scripts import CONFIGS, arguments, config_for, is_sharded, saved, weights_of
 from tests.hf.scripts import assert_close, letters, llama
@@ -57,6 +58,11 @@ def compare(stock_ranks, kind, configs, *args, **changes):
 def test_sft(stock_ranks, source, tmp_path, lora):
     configs = [config_for(3)] if lora else CONFIGS.values()
     compare(stock_ranks, "SFT", configs, source, tmp_path, {"text": TEXTS}, lora=lora)
+
+
+def test_sft_with_the_activation_switches(stock_ranks, source, tmp_path):
+    config = config_for(3, activations=dict.fromkeys(SWITCHES, True))
+    compare(stock_ranks, "SFT", [config], source, tmp_path, {"text": TEXTS})
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,8 @@ def adding_rows_in_place(roots: Sequence[Any], tied: Collection[int]) -> Iterato
 
 def _is_output_layer(node: Any, consumers: dict[Any, list[Any]]) -> bool:
     """Its gradient is a product's fresh result, which nothing else refers to."""
+    if node.name() == "LinearCrossEntropyBackward":  # The chunked loss, whose first input it is.
+        return True
     products = {use.name() for use in consumers[node]}
     return node.name() == "TBackward0" and products <= {"MmBackward0", "AddmmBackward0"}
 

@@ -1,0 +1,39 @@
+"""What a computation needs to give the same result when it is repeated later."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from mylib.torch_versions import autocast_dtype
+
+
+class Autocast:
+    """The state of autocast at the moment that this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.dtype = autocast_dtype(device)
+
+    def restored(self) -> AbstractContextManager[Any]:
+        # A weight's cast that is cached under `no_grad` would cut a later use off from the graph.
+        enabled = self.dtype is not None
+        return torch.autocast(self._device.type, self.dtype, enabled, cache_enabled=False)
+
+
+class RandomState:
+    """The state of torch's generators at the moment that this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host = torch.get_rng_state()
+        self._gpus = {device: torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """What is drawn in here doesn't move the generators on."""
+        with torch.random.fork_rng(list(self._gpus)):
+            torch.set_rng_state(self._host)
+            for device, state in self._gpus.items():
+                torch.cuda.set_rng_state(state, device)
+            yield
