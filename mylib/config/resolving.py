@@ -116,6 +116,12 @@ def conflicts(config: Keys) -> Iterator[Problem]:
     if zero.master_weight_bits < 32 and not config.bf16.enabled:
         message = f"is {zero.master_weight_bits}, which needs bf16.enabled; turn that on, or use 32"
         yield Problem("zero_optimization.master_weight_bits", message)
+    if zero.zero_quantized_nontrainable_weights and zero.stage < 3:
+        yield Problem(
+            "zero_optimization.zero_quantized_nontrainable_weights",
+            f"is true, but stage {zero.stage} keeps every weight whole, so it would save nothing; "
+            "use stage 3, which also suits one rank, or remove the key",
+        )
     for name in ("offload_optimizer", "offload_param"):
         if zero[name].device == "nvme" and not zero[name].nvme_path:
             path = f"zero_optimization.{name}.nvme_path"

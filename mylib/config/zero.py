@@ -58,6 +58,9 @@ class Zero(Block):
         "Under `bf16`, 24 keeps one byte beside each weight in place of four, and 16 keeps none. "
         "Both round stochastically, and are lossy.",
     )
+    zero_quantized_nontrainable_weights: bool = key(
+        False, "Stage 3 stores and gathers frozen matrices in 8 bits. It is lossy."
+    )
     units: list[str] = key(
         [],
         "The modules that stage 3 gathers whole, as class names or globs of module names, where "
@@ -107,9 +110,6 @@ class Zero(Block):
     stage3_allgather_sequential: bool = harmless(False, "Gather one parameter at a time.")
     zero_hpz_partition_size: int = harmless(1, "ZeRO++'s second copy inside a node.", ge=0)
     zero_quantized_weights: bool = harmless(False, f"ZeRO++'s int8 weights. {_FULL_PRECISION}")
-    zero_quantized_nontrainable_weights: bool = harmless(
-        False, f"ZeRO++'s int8 frozen weights. {_FULL_PRECISION}"
-    )
     zero_quantized_gradients: bool = harmless(False, f"ZeRO++'s int4 gradients. {_FULL_PRECISION}")
     zeropp_loco_param: dict[str, Any] | None = harmless(
         None, f"Error feedback for ZeRO++. {_FULL_PRECISION}", keys="err_beta reset_T"

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from mylib.errors import MylibError
+from mylib.ops import encoded_bytes
 from mylib.zero.params.placeholder import Placeholder
 from mylib.zero.plan.settings import Place
 from mylib.zero.state import ZeroState
@@ -51,13 +52,17 @@ class Released(Placeholder):
 
     @property
     def ds_tensor(self: Any) -> Tensor:
-        """A flat view of the elements that this rank holds, which may be none or all of them."""
+        """A flat view of the elements that this rank holds, which may be none or all of them.
+
+        Of a weight that is kept in 8 bits, it has the bytes of their blocks.
+        """
         if state := owner_of(self):
             index = state.indices[id(self)]
             shard = state.bucket_of[index].shard
             for place in (Place.DEVICE, Place.HOST):
                 if (values := shard.arrays[COMPUTE].view(place)) is not None:
-                    return (
-                        shard.segments[index].of(values) if index in shard.segments else values[:0]
-                    )
+                    if (part := shard.segments.get(index)) is None:
+                        return values[:0]
+                    size = encoded_bytes if shard.has_encoded_weights else int
+                    return values[size(part.offset) : size(part.offset + part.length)]
         raise AttributeError("A parameter on NVMe has no ds_tensor.")

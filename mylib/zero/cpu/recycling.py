@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from mylib.ops import encoded_bytes
 from mylib.torch_versions import swap_memory
 from mylib.zero.cpu import host_memory
-from mylib.zero.plan.layout import BucketLayout
+from mylib.zero.plan.layout import BucketLayout, Form
 from mylib.zero.plan.units import ROOT
 
 _BYTES_BETWEEN_TRIMS = 64 << 20
@@ -30,7 +31,9 @@ class Recycler:
         self._emptied = 0
         blocks: Counter[int] = Counter()
         for layout in layouts:
-            blocks[layout.unit] += (layout.unit != ROOT) * layout.numel * layout.dtype.itemsize
+            in_transit = encoded_bytes(layout.numel) if layout.form is Form.ENCODED else 0
+            nbytes = layout.numel * layout.dtype.itemsize + in_transit
+            blocks[layout.unit] += (layout.unit != ROOT) * nbytes
         self._room = max(blocks.values(), default=0) if device.type == "cpu" else 0
         self._spares: list[UntypedStorage] = []
 

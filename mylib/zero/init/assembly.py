@@ -165,7 +165,8 @@ def follow_model(
     packed.prepare(state.model, state.topology.device)
     grads, dtypes = [], compute_dtypes(state.model, state.settings.dtype)
     for name, parameter in new.items():
-        dtype, form = dtypes[id(parameter)], form_of(parameter)
+        dtype = dtypes[id(parameter)]
+        form = form_of(parameter, dtype, state.settings.encodes_frozen)
         trained = parameter.requires_grad and dtype in TRAINABLE_DTYPES and form is Form.PLAIN
         inventory.add(parameter, ParameterSpec(name, parameter.shape, dtype, ROOT, trained, form))
         grads.append(parameter.grad)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ from mylib.zero.params.sharded_bucket import ShardedBucket
 from mylib.zero.plan.inventory import Inventory
 from mylib.zero.plan.layout import Form
 from mylib.zero.plan.settings import Place, Settings
-from mylib.zero.storage.filling import allocate_masters, reader_of, write_values
+from mylib.zero.storage.filling import allocate_masters, allocate_weights, reader_of, write_values
 from mylib.zero.storage.shard import COMPUTE, MASTER
 from mylib.zero.storage.tiles import Tiler
 
@@ -41,7 +42,7 @@ def move_in(
     shards, allocator = [bucket.shard for bucket in buckets], tiler.allocator
     trained = [bucket.shard for bucket in buckets if bucket.specs[0].trained]
     if not allocator.is_on_device(settings.parameters):
-        shapes = [(shard.numel, shard.layout.dtype) for shard in shards]
+        shapes = [shard.stored_weights for shard in shards]
         arrays = allocator.arrays(shapes, settings.parameters, copied=True)
         for shard, array in zip(shards, arrays, strict=True):
             shard.arrays[COMPUTE] = array
@@ -57,7 +58,7 @@ def move_in(
     incomplete = []
     for bucket in buckets:
         allocate_masters([bucket.shard] * bucket.specs[0].trained, settings, allocator)
-        if not _move_bucket_in(bucket, tiler, group):
+        if not _move_bucket_in(bucket, settings, tiler, group):
             incomplete.append(bucket)
     allocate_the_rest()
     return incomplete
@@ -91,7 +92,8 @@ def _check_room(
     for bucket in buckets:
         numel, share, width = bucket.layout.numel, bucket.shard.numel, bucket.layout.dtype.itemsize
         if settings.parameters.place is Place.DEVICE:
-            needed += width * (share if settings.stage == 3 else numel)
+            length, stored = bucket.shard.stored_weights
+            needed += stored.itemsize * (length if settings.stage == 3 else numel)
         gradient = 4 if settings.accumulating else width
         if bucket.specs[0].trained and settings.stage < 2:
             needed += gradient * numel
@@ -101,7 +103,7 @@ def _check_room(
     torch.empty(max(needed - freed, 0), dtype=torch.uint8, device=device)
 
 
-def _move_bucket_in(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
+def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, group: Group) -> bool:
     """Fill a bucket from rank 0's parameters and free their memory. A collective.
 
     Says whether every rank saw all the values. If not, the whole weights have yet to be gathered.
@@ -116,15 +118,17 @@ def _move_bucket_in(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
         for index, value in values.items() if not shard.is_whole else ():
             views[index].copy_(value)
     elif COMPUTE not in shard.arrays:
-        shard.arrays[COMPUTE] = allocator.on_device(
-            group.transport.allocate(shard.numel, layout.dtype)
-        )
+        shard.arrays[COMPUTE] = allocate_weights(shard, settings, allocator, group)
     shard.arrays.setdefault(MASTER, shard.arrays[COMPUTE])
     readers = {
         member.parameter: deferred[index] or reader_of(values[index])
         for index, member in enumerate(layout.members)
     }
     write_values(shard, MASTER, readers, tiler, overwrite=True)
+    if shard.has_encoded_weights and _has_non_finite(bucket, tiler, group):
+        # An infinity, as in a mask, would turn the rest of its block into NaN.
+        bucket.stop_encoding(settings)
+        write_values(shard, MASTER, readers, tiler, overwrite=True)
     if layout.form is Form.PACKED:
         _share_scales(bucket, [each is not None for each in deferred], group)
     for parameter in bucket.parameters:
@@ -137,6 +141,13 @@ def _move_bucket_in(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
     else:
         bucket.bind()
     return not any(deferred)
+
+
+def _has_non_finite(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
+    """On any rank. A collective."""
+    tiles = tiler.tiles([bucket.shard], [COMPUTE])
+    found = np.array([any([not tile.tensors[COMPUTE].isfinite().all() for tile in tiles])])
+    return bool(group.any(f"the encoding of {bucket.label}", found)[0])
 
 
 def _share_scales(bucket: Bucket, were_deferred: Sequence[bool], group: Group) -> None:

@@ -26,7 +26,7 @@ from mylib.zero.params.fingerprint import differ, fingerprint
 from mylib.zero.params.placeholder import Placeholder, nan_like, ordinary_class
 from mylib.zero.plan.inventory import TRAINABLE_DTYPES
 from mylib.zero.plan.layout import BucketLayout, Form, ParameterSpec
-from mylib.zero.plan.settings import Place
+from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.storage.placement import MemoryArray
 from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
 from mylib.zero.storage.tiles import Tiler
@@ -112,6 +112,9 @@ class Bucket:
             for tile in self._tiler.tiles([self.shard], [MASTER, COMPUTE], [MASTER]):
                 tile.follow_compute_weights()
         self.note_values()
+
+    def stop_encoding(self, settings: Settings) -> None:
+        """Store the weights as the model computes with them, so that they can be trained."""
 
     def note_values(self) -> None:
         """Call when the shard's compute weights are the rounding of its master weights."""

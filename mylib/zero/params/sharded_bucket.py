@@ -19,8 +19,9 @@ from mylib.zero.params.bucket import Bucket, Status
 from mylib.zero.params.fingerprint import differ, fingerprint
 from mylib.zero.params.kept_views import NewViews
 from mylib.zero.params.placeholder import Placeholder, nan_like
-from mylib.zero.plan.settings import Place
+from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.storage.copier import Copier
+from mylib.zero.storage.filling import decode_weights
 from mylib.zero.storage.placement import DiskArray
 from mylib.zero.storage.shard import COMPUTE, MASTER
 
@@ -33,6 +34,8 @@ class ShardedBucket(Bucket):
 
     A release points the parameters to placeholders and frees the memory. If the script keeps a view
     of that memory, it *lingers* instead, which no other rank needs to know until the next update.
+
+    If the shards are encoded, their blocks are what the ranks gather, and each decodes them all.
     """
 
     def __init__(self, *bucket: Any, recycler: Recycler, placeholder: type[Placeholder]) -> None:
@@ -47,7 +50,7 @@ class ShardedBucket(Bucket):
         self._recycler = recycler
         self._all_gather: Work | None = None
         self._reading: tuple[Work, Tensor] | None = None
-        self._as_gathered: tuple[Tensor, int] | None = None  # Only if the shard is offloaded.
+        self._as_gathered: tuple[Tensor, int] | None = None  # Only if `_is_stored_apart`.
         self._new_views: NewViews | None = None  # From a gather until the release.
         self._usual_views: set[int] = set()  # Numbers of views that were all autograd's.
         self.tensors_of_unit: Callable[[], Iterable[Tensor]] = list
@@ -60,6 +63,11 @@ class ShardedBucket(Bucket):
     @property
     def is_offloaded(self) -> bool:
         return self.shard.arrays[COMPUTE].view(Place.DEVICE) is None
+
+    @property
+    def _is_stored_apart(self) -> bool:
+        """Writing back is then slow or lossy, so it is done only if the weights were edited."""
+        return self.is_offloaded or self.shard.has_encoded_weights
 
     def places(self) -> list[nn.Parameter]:
         if self.lingers and self.status is Status.RELEASED:
@@ -109,18 +117,22 @@ class ShardedBucket(Bucket):
         self._new_views = NewViews(self.whole)
 
     def start_all_gather(self) -> Work:
-        whole, array = self.whole, self.shard.arrays[COMPUTE]
+        whole = self.whole
         assert whole is not None
-        if not self.is_offloaded:
-            return super().start_all_gather()
-        ours = self.shard.own_slice(whole)
-        if self._tiler.copier is not None:
-            return self._start_upload_and_gather(self._tiler.copier, whole, ours)
-        fetch = array.start_read(0, ours, Place.DEVICE)
+        if not self.shard.has_encoded_weights:
+            return self._start_gather_into(whole)
+        ours = self.shard.arrays[COMPUTE].view(Place.DEVICE)
+        if ours is not None and self.shard.is_whole:
+            return Pending(lambda: ops.decode(ours, whole))
+        blocks = torch.empty(ops.encoded_bytes(len(whole)), dtype=torch.uint8, device=whole.device)
+        blocks.untyped_storage().resize_(0)
+        self._recycler.refill(blocks)
+        gather = self._start_gather_into(blocks)
 
         def finish() -> None:
-            fetch.wait()  # The gather sends what this brings.
-            self._group.start_all_gather(whole, ours).wait()
+            gather.wait()  # The blocks are still on their way.
+            ops.decode(blocks, whole)
+            self._recycler.empty(blocks)
 
         return Pending(finish)
 
@@ -128,7 +140,7 @@ class ShardedBucket(Bucket):
         """On a GPU, start to read a shard from disk, so that it can go up when it is prefetched."""
         array, copier = self.shard.arrays[COMPUTE], self._tiler.copier
         if copier is not None and isinstance(array, DiskArray) and self._reading is None:
-            [pinned] = copier.pinned([(self.shard.numel, array.dtype)])
+            [pinned] = copier.pinned([self.shard.stored_weights])
             self._reading = array.start_read(0, pinned, Place.HOST), pinned
 
     def end_read_ahead(self) -> Tensor | None:
@@ -176,10 +188,19 @@ class ShardedBucket(Bucket):
         if self.is_written_back or not self._is_whole():
             return
         self._take_replacements()
-        if (compute := self.shard.arrays[COMPUTE].view(Place.DEVICE)) is not None:
+        if not self._is_stored_apart:
+            compute = self.shard.arrays[COMPUTE].view(Place.DEVICE)
+            assert compute is not None
             compute.copy_(self._ours())
         elif self._differs_from_gathered():
-            self._write_to_offloaded()
+            self._write_through_tiles()
+
+    def stop_encoding(self, settings: Settings) -> None:
+        if self.shard.has_encoded_weights:
+            self.end_read_ahead()
+            decode_weights(self.shard, settings, self._tiler, self._group)
+            if not self.is_offloaded:
+                self._as_gathered = None
 
     def was_edited(self) -> Tensor | None:
         if self._as_gathered is None:
@@ -192,8 +213,8 @@ class ShardedBucket(Bucket):
             super().note_values()
 
     def note_gathered(self) -> None:
-        """Call when `whole` has the shard's values. An offloaded shard can't be compared later."""
-        if self.is_offloaded:
+        """Call when `whole` has the shard's values. They may be out of reach later."""
+        if self._is_stored_apart:
             self._as_gathered = fingerprint(self._ours()), self._count_edits()
 
     def _write_back_unless_it_waits(self) -> None:
@@ -214,7 +235,7 @@ class ShardedBucket(Bucket):
             lost = self._differs_from_gathered()
             self.lost_edit = lost if self.lost_edit is None else self.lost_edit | lost
 
-    def _write_to_offloaded(self) -> None:
+    def _write_through_tiles(self) -> None:
         assert self.whole is not None
         self.end_read_ahead()
         for tile in self._tiler.tiles([self.shard], [MASTER], [MASTER, COMPUTE]):
@@ -248,6 +269,22 @@ class ShardedBucket(Bucket):
             self._views = self.views_of(self.whole)
         self._own_users = storage_users(self.whole)
         return self.whole
+
+    def _start_gather_into(self, whole: Tensor) -> Work:
+        """Of the shards as they are stored."""
+        array = self.shard.arrays[COMPUTE]
+        if (on_device := array.view(Place.DEVICE)) is not None:
+            return self._group.start_all_gather(whole, on_device)
+        ours = whole.chunk(self._group.size)[self._group.rank]
+        if self._tiler.copier is not None:
+            return self._start_upload_and_gather(self._tiler.copier, whole, ours)
+        fetch = array.start_read(0, ours, Place.DEVICE)
+
+        def finish() -> None:
+            fetch.wait()  # The gather sends what this brings.
+            self._group.start_all_gather(whole, ours).wait()
+
+        return Pending(finish)
 
     def _start_upload_and_gather(self, copier: Copier, whole: Tensor, ours: Tensor) -> Work:
         self.read_ahead()

@@ -227,8 +227,8 @@ def lost_edit_error(bucket: Bucket) -> MylibError:
     names = ", ".join(f"'{spec.name}'" for spec in bucket.specs)
     return MylibError(
         f"A forward or backward pass changed one of {names} through .data. With offload_param on "
-        "a GPU, the engine learns that too late to keep the change. Change the parameter itself, "
-        "under torch.no_grad()."
+        "a GPU, or 8-bit frozen weights there, the engine learns that too late to keep the change. "
+        "Change the parameter itself, under torch.no_grad()."
     )
 
 

@@ -17,6 +17,9 @@ from mylib.zero.plan.layout import Form, ParameterSpec
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+# Smaller matrices would save little, and tend to be sensitive ones such as a router's.
+_SMALLEST_ENCODED = 4096
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -61,8 +64,9 @@ def take_inventory(
     for name, parameter in named.items():
         trained = parameter.requires_grad and id(parameter) in optimized
         check_dense(name, parameter)
-        unit, form = unit_of[id(parameter)], form_of(parameter)
-        spec = ParameterSpec(name, parameter.shape, dtypes[id(parameter)], unit, trained, form)
+        unit, compute_dtype = unit_of[id(parameter)], dtypes[id(parameter)]
+        form = form_of(parameter, compute_dtype, zero.zero_quantized_nontrainable_weights)
+        spec = ParameterSpec(name, parameter.shape, compute_dtype, unit, trained, form)
         if trained:
             check_trainable(name, parameter.dtype if parameter.is_complex() else spec.dtype, form)
         if not parameter.is_complex():
@@ -85,8 +89,14 @@ def compute_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, tor
     } | packed.bias_dtypes(model)
 
 
-def form_of(parameter: nn.Parameter) -> Form:
-    return Form.PACKED if packed.is_packed(parameter) else Form.PLAIN
+def form_of(parameter: nn.Parameter, dtype: torch.dtype, encodes_frozen: bool) -> Form:
+    """Vectors, such as norms and biases, always stay exact."""
+    if packed.is_packed(parameter):
+        return Form.PACKED
+    is_matrix = parameter.numel() > max(parameter.shape, default=1)
+    is_worth_it = is_matrix and parameter.numel() >= _SMALLEST_ENCODED and dtype in TRAINABLE_DTYPES
+    is_encoded = encodes_frozen and is_worth_it and not parameter.requires_grad
+    return Form.ENCODED if is_encoded else Form.PLAIN
 
 
 def check_registered(optimizer: Optimizer | None, known: Container[int]) -> None:

@@ -19,6 +19,7 @@ class Form(Enum):
 
     PLAIN = auto()
     PACKED = auto()  # bitsandbytes' codes, which are bits and not numbers, whatever their dtype.
+    ENCODED = auto()  # The shards are 8-bit blocks, until one of the bucket's members is trained.
 
 
 @dataclass(frozen=True)

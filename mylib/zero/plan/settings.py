@@ -46,6 +46,7 @@ class Settings:
     parameters: Placement
     state_bits: int
     master_bits: int
+    encodes_frozen: bool
 
     @classmethod
     def of(cls, config: ResolvedConfig, device: torch.device) -> "Settings":
@@ -74,6 +75,7 @@ class Settings:
             parameters=placement(zero.offload_param) if zero.stage == 3 else Placement(),
             state_bits=zero.optimizer_state_bits,
             master_bits=zero.master_weight_bits,
+            encodes_frozen=zero.zero_quantized_nontrainable_weights,
         )
 
     @property

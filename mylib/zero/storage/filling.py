@@ -1,12 +1,14 @@
 """Filling a shard from whole parameters' values, of which it reads only its own part."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from mylib.comm import Group
 from mylib.zero.plan.settings import Settings
-from mylib.zero.storage.placement import Allocator
+from mylib.zero.storage.placement import Allocator, Array
 from mylib.zero.storage.shard import COMPUTE, CORRECTION, MASTER, Shard
 from mylib.zero.storage.tiles import Tiler
 
@@ -50,6 +52,26 @@ def _allocate_compact_masters(
         arrays = allocator.arrays(shapes, settings.optimizer, copied=False)
         for shard, array in zip(new, arrays, strict=True):
             shard.arrays[CORRECTION] = array
+
+
+def allocate_weights(shard: Shard, settings: Settings, allocator: Allocator, group: Group) -> Array:
+    """An array for the compute weights of one shard of stage 3."""
+    if allocator.is_on_device(settings.parameters):
+        return allocator.on_device(group.transport.allocate(*shard.stored_weights))
+    return allocator.arrays([shard.stored_weights], settings.parameters, copied=True)[0]
+
+
+def decode_weights(shard: Shard, settings: Settings, tiler: Tiler, group: Group) -> None:
+    """From now on the shard stores plain weights. They are the values that its blocks stood for."""
+    plain = copy.copy(shard)
+    plain.curves = {}
+    # Until the end it is filed under another key, so that a lack of room changes nothing.
+    array = allocate_weights(plain, settings, tiler.allocator, group)
+    for tile in tiler.tiles([shard.with_arrays({"plain": array}, {})], [COMPUTE], ["plain"]):
+        tile.tensors["plain"].copy_(tile.tensors[COMPUTE])
+    for key in (MASTER, COMPUTE):
+        shard.arrays[key] = array
+        del shard.curves[key]
 
 
 def copy_to_masters(shards: Sequence[Shard], tiler: Tiler) -> None:

@@ -4,11 +4,12 @@ import copy
 from collections import ChainMap
 from collections.abc import MutableMapping
 
+import torch
 from torch import Tensor
 
 from mylib.comm import Group
-from mylib.ops import Curve
-from mylib.zero.plan.layout import BucketLayout
+from mylib.ops import Curve, encoded_bytes
+from mylib.zero.plan.layout import BucketLayout, Form
 from mylib.zero.storage.placement import Array
 
 # The keys of a shard's arrays, beside those of an optimizer's own state.
@@ -35,6 +36,8 @@ class Shard:
         self.numel = self.stop - self.start
         self.arrays: MutableMapping[str, Array] = {}
         self.curves: MutableMapping[str, Curve] = {}  # Of the arrays that are blocks of the codec.
+        if layout.form is Form.ENCODED:
+            self.curves = dict.fromkeys((MASTER, COMPUTE), Curve.LINEAR)
         self.is_stochastic = False  # Whether its master weights have fewer than 32 bits.
         # By parameter: where it is in the bucket, and its part of this shard if it has one.
         self.members = {member.parameter: member for member in layout.members}
@@ -43,6 +46,17 @@ class Shard:
     @property
     def is_whole(self) -> bool:
         return self.numel == self.layout.numel
+
+    @property
+    def has_encoded_weights(self) -> bool:
+        return COMPUTE in self.curves
+
+    @property
+    def stored_weights(self) -> tuple[int, torch.dtype]:
+        """The length and the dtype of the array of compute weights."""
+        if self.has_encoded_weights:
+            return encoded_bytes(self.numel), torch.uint8
+        return self.numel, self.layout.dtype
 
     def of(self, whole: Tensor) -> Tensor:
         return whole[self.start : self.stop]

@@ -250,6 +250,7 @@ def give_master_weights(buckets: Sequence[Bucket], settings: Settings, tiler: Ti
     """For buckets that have been frozen until now."""
     for bucket in buckets:
         bucket.write_back()
+        bucket.stop_encoding(settings)
     allocated = allocate_masters([bucket.shard for bucket in buckets], settings, tiler.allocator)
     copy_to_masters(allocated, tiler)
     for bucket in buckets:
