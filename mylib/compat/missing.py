@@ -28,8 +28,8 @@ _LACKS = {
         "ops.transformer DeepSpeedTransformerLayer DeepSpeedTransformerConfig ops.deepspeed4science"
     ),
     "sparse attention. Use torch's flex_attention.": "ops.sparse_attention",
-    "quantizers or compression. Use torchao or bitsandbytes.": (
-        "ops.quantizer ops.fp_quantizer compression linear"
+    "floating-point quantizer or compression. Use torchao or bitsandbytes.": (
+        "ops.fp_quantizer compression linear"
     ),
     "tiled layers. Split the layer in the model.": "zero.TiledLinear runtime.zero.tiling",
     "FLOPs profiler. Use torch.utils.flop_counter.": "profiling",

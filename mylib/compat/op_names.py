@@ -9,6 +9,7 @@ _PRESENT = {
     "FusedAdamBuilder": "fused_adam",
     "FusedLambBuilder": "fused_lamb",
     "FusedLionBuilder": "fused_lion",
+    "QuantizerBuilder": "quantizer",
 }
 _ABSENT = {
     "CCLCommBuilder": "deepspeed_ccl_comm",
@@ -23,7 +24,6 @@ _ABSENT = {
     "InferenceCutlassBuilder": "cutlass_ops",
     "NotImplementedBuilder": "deepspeed_not_implemented",
     "PinMemoryBuilder": "pin_memory",
-    "QuantizerBuilder": "quantizer",
     "RaggedOpsBuilder": "ragged_device_ops",
     "RaggedUtilsBuilder": "ragged_ops",
     "RandomLTDBuilder": "random_ltd",

@@ -106,6 +106,7 @@ class Report:
         for op in self.facts["ops"]:
             status = _OP_STATUSES.get(op["status"], op["status"])
             yield f"op {op['name']}", _join(": ", status, op["reason"])
+        yield "op quantizer", "ready: it uses those kernels, or else torch's operators"
 
     def _profile_rows(self) -> Iterator[tuple[str, str]]:
         profile = self.facts["profile"]
