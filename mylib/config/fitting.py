@@ -13,7 +13,7 @@ from mylib.config.memory import Machine, ModelShape, Strategy, estimate
 def choose_stage(shape: ModelShape, config: Any, ranks: int, machine: Machine) -> int:
     """The fastest stage that fits with the config's placement, or else the smallest, 3."""
     strategy = Strategy.of(config, ranks, gpu=machine.gpu)
-    if strategy.parameter_place != "device":
+    if strategy.parameter_place != "device" or strategy.quantizes_frozen:
         return 3
     # Stage 1 moves no more bytes than stage 0, and splits the update between the ranks.
     for stage in (1, 2):

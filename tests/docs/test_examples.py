@@ -303,6 +303,14 @@ def test_fewer_bits_keep_a_byte_for_each_moment(page, on_ranks):
     assert on_ranks(page, look) == [2.125] * 2
 
 
+@example_of("docs/quantized.md")
+def test_a_frozen_body_is_stored_in_blocks(page, on_ranks):
+    def look(names):
+        return names["body"][0][0].weight.ds_tensor.nbytes, names["engine"].global_steps
+
+    assert on_ranks(page, look) == [(128 * 128 // 2 // 32 * 34, 3)] * 2
+
+
 @example_of("docs/config.md")
 def test_a_loaded_config_is_copied_and_starts_an_engine(page, on_ranks):
     def look(names):

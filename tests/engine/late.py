@@ -65,6 +65,11 @@ class LateWork:
             self.action()
 
 
+def spoil(tensor):
+    """All ones are NaN in every float, and in a block's scale."""
+    tensor.view(torch.uint8).fill_(0xFF)
+
+
 def require_memory(*tensors):
     assert all(each.untyped_storage().size() for each in tensors), "used after it was freed"
 
@@ -80,7 +85,7 @@ class LateTransport:
     def start_all_gather(self, whole, shard):
         for part in whole.chunk(torch.distributed.get_world_size()):
             if part.data_ptr() != shard.data_ptr():
-                part.fill_(torch.nan)
+                spoil(part)
 
         def gather():
             require_memory(whole, shard)
@@ -107,7 +112,7 @@ class LateCopier:
             require_memory(target, source)
             target.copy_(source)
 
-        target.fill_(torch.nan)
+        spoil(target)
         return self.lateness.work(copy)
 
     start_upload = start_download
@@ -119,7 +124,7 @@ def reading_late(lateness, start_read=SwapFile.start_read):
             require_memory(target)
             start_read(file, target, offset).wait()
 
-        target.fill_(torch.nan)
+        spoil(target)
         return lateness.work(read)
 
     return start

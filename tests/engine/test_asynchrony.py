@@ -10,6 +10,7 @@ from mylib import ops
 from mylib.errors import MylibError
 from tests.engine.harness import Job, adamw, assert_same, inputs, lamb, sized_for_a_gpu
 from tests.engine.late import ZERO, running_late
+from tests.engine.test_frozen_weights import KEY, rounded
 from tests.engine.test_placement import Wide, offloaded
 
 pytestmark = pytest.mark.cpu
@@ -27,6 +28,7 @@ CASES = [
     (3, lamb, "none", "cpu"),
     (3, adamw, "nvme", "nvme"),
     ON_A_CPU := (3, adamw, "none", "nvme"),
+    ENCODED := (3, adamw, "cpu", "nvme"),
 ]
 
 
@@ -53,14 +55,23 @@ def gpu_transport(monkeypatch):
     monkeypatch.setenv("MYLIB_TRANSPORT", "torch")
 
 
+def with_frozen_stem(change=torch.clone):
+    model = Shortening()
+    model.stem[0].weight = torch.nn.Parameter(change(model.stem[0].weight), requires_grad=False)
+    return model
+
+
 def reference_for(case):
-    return JOB.but(optimizer=case[1]).reference(2)
+    job = JOB.but(model=lambda: with_frozen_stem(rounded)) if case == ENCODED else JOB
+    return job.but(optimizer=case[1]).reference(2)
 
 
 def train_late(case, folder, removed=None):
     stage, optimizer, *places = case
     job = offloaded(JOB.but(optimizer=optimizer), folder, *places)
     job = job.but(zero=job.zero | {"reduce_bucket_size": 200})
+    if case == ENCODED:
+        job = job.but(model=with_frozen_stem, zero=job.zero | {KEY: True})
     with running_late(removed, as_a_gpu=case != ON_A_CPU) as lateness:
         engine = job.start(stage)
         for micro in range(job.steps * job.accumulation):

@@ -11,7 +11,7 @@ from mylib.zero import registry
 from mylib.zero.storage.shard import COMPUTE
 from tests.devices import DEVICE
 from tests.engine.harness import Job, assert_same, tokens
-from tests.engine.late import running_late, small_tiles
+from tests.engine.late import small_tiles
 from tests.engine.test_placement import offloaded
 
 KEY = "zero_quantized_nontrainable_weights"
@@ -92,17 +92,6 @@ def test_any_ranks_and_places_train_as_torch_does_on_rounded_matrices(ranks, tmp
         assert_same(weights, expected, 1e-5)
         assert_same(frozen(weights), frozen(expected), 0)
         assert weights["head.weight"] is weights["embedding.weight"]
-
-
-@pytest.mark.cpu
-def test_blocks_that_arrive_late_are_waited_for(ranks, tmp_path, monkeypatch):
-    monkeypatch.setenv("MYLIB_TRANSPORT", "torch")
-
-    def run():
-        with running_late(None, as_a_gpu=False):
-            return placed(tmp_path, "none", "nvme").train(3)
-
-    assert_same(ranks(2, run)[0], EXACT.reference(1), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -146,8 +146,8 @@ def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, group: Gro
 def _has_non_finite(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
     """On any rank. A collective."""
     tiles = tiler.tiles([bucket.shard], [COMPUTE])
-    found = np.array([any([not tile.tensors[COMPUTE].isfinite().all() for tile in tiles])])
-    return bool(group.any(f"the encoding of {bucket.label}", found)[0])
+    are_finite = [bool(tile.tensors[COMPUTE].isfinite().all()) for tile in tiles]
+    return bool(group.any(f"the encoding of {bucket.label}", np.array([not all(are_finite)]))[0])
 
 
 def _share_scales(bucket: Bucket, were_deferred: Sequence[bool], group: Group) -> None:
