@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from typing import Any
@@ -26,8 +26,7 @@ from mylib.hf import iterables
 from mylib.hf.accelerator_saving import AcceleratorSaving
 from mylib.hf.auto_values import DEFAULT_CONFIG, Setting, fill, model_settings
 from mylib.hf.engine import HfEngine
-from mylib.hf.full_weights import weights_of
-from mylib.hf.precision import widen_outputs
+from mylib.hf.full_weights import gather_to_generate, weights_of
 from mylib.optim.factory import build_optimizer, build_scheduler
 from mylib.optim.schedules import Schedule
 
@@ -71,6 +70,8 @@ class Accelerator(AcceleratorSaving, accelerate.Accelerator):
     gradient_accumulation_steps: int
     # Trainer makes its own accelerator and changes the class afterwards, so these need no __init__.
     engine: HfEngine | None = None
+    shard_frozen: Callable[[nn.Module], bool] | None = None
+    """A Trainer's. It is offered each model that is only evaluated, and says whether it took it."""
     _config: Config | None = None
     _fixed_clipping = False
 
@@ -128,6 +129,8 @@ class Accelerator(AcceleratorSaving, accelerate.Accelerator):
         self, model: nn.Module, config: ResolvedConfig, optimizer: Optimizer | None
     ) -> HfEngine:
         engine = HfEngine(model, config, optimizer)
+        if engine.zero_optimization_partition_weights():
+            gather_to_generate(model)
         if self.state.dynamo_plugin.backend != DynamoBackend.NO:
             model.compile(**self.state.dynamo_plugin.to_kwargs())
         return engine
@@ -135,11 +138,11 @@ class Accelerator(AcceleratorSaving, accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
-        if evaluation_mode:
-            if self._config is None:  # A Trainer's reference model gives fp32 logits too.
-                widen_outputs(model)
-            return super().prepare_model(model, device_placement, evaluation_mode=True)
-        return self.prepare(model)
+        if not evaluation_mode:
+            return self.prepare(model)
+        if self.shard_frozen is not None and self.shard_frozen(model):
+            return model
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **options: Any) -> Any:
         prepared = super().prepare_data_loader(data_loader, *args, **options)

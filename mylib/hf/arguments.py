@@ -1,5 +1,6 @@
 """TrainingArguments whose `deepspeed=` goes to mylib."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,6 @@ _REFUSED = {
     "fsdp": "ZeRO shards the model already",
     "parallelism_config": "mylib is data-parallel only",
     "auto_find_batch_size": "ranks can't recover from running out of memory; see mylib.plan",
-    "save_on_each_node": "checkpoints need a folder that every rank sees",
 }
 
 
@@ -122,3 +122,9 @@ def _setting_up_devices(args: Any) -> Iterator[None]:
     yield
     args.deepspeed = given.to_dict() if isinstance(given, Config) else given
     args._n_gpu = min(args._n_gpu, 1)  # A rank has one device: never nn.DataParallel.
+    ranks = comm.get_world_size()
+    if args.save_on_each_node and int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
+        raise ConfigError(
+            "save_on_each_node is set, and the ranks are on several machines. Checkpoints need a "
+            "folder that every rank sees, so remove the argument and use one."
+        )

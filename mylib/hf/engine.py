@@ -1,8 +1,8 @@
-"""The engine as transformers and accelerate use it."""
+"""The engine as transformers and accelerate use it, through mylib.hf or the drop-in."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -11,7 +11,7 @@ from mylib.config import ResolvedConfig
 from mylib.engine.deepspeed import DeepSpeedEngine
 from mylib.events import Request
 from mylib.hf import mixed_dtypes, precision
-from mylib.hf.full_weights import gather_for_generate_and_save
+from mylib.hf.full_weights import gather_to_save
 from mylib.torch_versions import is_compiling
 
 
@@ -21,17 +21,19 @@ class HfEngine(DeepSpeedEngine):
     It owns the hooks that cast at the model's layers, from their first need until `destroy`.
     """
 
+    # The drop-in changes the class of an engine that exists, so these need no __init__.
+    postponed: Request | None = None
+    """Unless it is None, requests to save or stop wait here for the Trainer to handle."""
+    call_cast: precision.CallCast | None = None
+    """Set by the Trainer once a batch has held floats that it didn't round."""
+    _casts: Sequence[RemovableHandle] = ()
+
     def __init__(
         self, model: nn.Module, config: ResolvedConfig, optimizer: Optimizer | None
     ) -> None:
         super().__init__(model, config, optimizer)
-        self.postponed: Request | None = None
-        """Unless it is None, requests to save or stop wait here for the Trainer to handle."""
         if self.zero_optimization_partition_weights():
-            gather_for_generate_and_save(model)
-        self._casts: list[RemovableHandle] = []
-        self.call_cast: precision.CallCast | None = None
-        """Set by the Trainer while its batch holds floats that it hasn't rounded."""
+            gather_to_save(model)
 
     @property
     def skipped_last_step(self) -> bool:
@@ -49,7 +51,7 @@ class HfEngine(DeepSpeedEngine):
         # loss may mix types.
         if isinstance(output, Tensor | tuple):
             self.cast_at_layers()
-            return convert_to_fp32(output)
+            return precision.widened(output)
         return output
 
     def backward(self, *args: Any, **options: Any) -> Tensor:
@@ -64,8 +66,9 @@ class HfEngine(DeepSpeedEngine):
         self._casts = self._casts or precision.cast_at_layers(self.module)
 
     def destroy(self) -> None:
-        while self._casts:
-            self._casts.pop().remove()
+        for hook in self._casts:
+            hook.remove()
+        self._casts = ()
         super().destroy()
 
     def to(self, *args: Any, **kwargs: Any) -> "HfEngine":

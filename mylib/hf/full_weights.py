@@ -60,11 +60,25 @@ def adapter_parameters(state: ZeroState) -> list[nn.Parameter] | None:
     ]
 
 
-def gather_for_generate_and_save(model: nn.Module) -> None:
-    """Let a sharded model generate and save itself, when every rank asks it to."""
-    for name, kind in (("generate", _Generate), ("save_pretrained", _SavePretrained)):
-        if hasattr(model, name) and not isinstance(vars(model).get(name), kind):
-            vars(model)[name] = kind(model, getattr(model, name))
+def gather_to_save(model: nn.Module) -> None:
+    """Let a sharded model save itself, when every rank asks it to."""
+    _replace(model, "save_pretrained", _SavePretrained)
+
+
+def gather_to_generate(model: nn.Module) -> None:
+    """Gather a sharded model once for each text that it generates, instead of for each token."""
+    _replace(model, "generate", _Generate)
+
+
+def generate_in_shards(model: nn.Module) -> None:
+    """Undoes `gather_to_generate`, for a model that is too large to be whole."""
+    if isinstance(method := vars(model).get("generate"), _Generate):
+        vars(model)["generate"] = method.__wrapped__
+
+
+def _replace(model: nn.Module, name: str, kind: "type[_Method]") -> None:
+    if hasattr(model, name) and not isinstance(vars(model).get(name), kind):
+        vars(model)[name] = kind(model, getattr(model, name))
 
 
 class _Method:

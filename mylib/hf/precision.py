@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from mylib.nested import map_tensors
 
 _16_BITS = (torch.bfloat16, torch.float16)
 # transformers' names for images, sound and embeddings.
@@ -27,8 +28,24 @@ def is_layer_input(name: str, model: nn.Module) -> bool:
     return name in (first, getattr(model, "main_input_name", None)) or bool(_MEDIA.search(name))
 
 
-def is_wide(value: Any, dtype: torch.dtype) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+def has_wide(value: Any, dtype: torch.dtype) -> bool:
+    """Whether it is, or holds, a float of another type."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return any(each.is_floating_point() and each.dtype != dtype for each in found)
+
+
+def rounded(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(value, lambda each: each.to(dtype) if each.is_floating_point() else each)
+
+
+def widened(value: Any) -> Any:
+    return map_tensors(value, lambda each: each.float() if each.dtype in _16_BITS else each)
 
 
 @dataclass(frozen=True)
@@ -41,9 +58,8 @@ class CallCast:
     """The batch's own, which a call may pass by position or under another name."""
 
     def __call__(self, value: Any, name: str = "") -> Any:
-        if not is_wide(value, self.dtype) or name in self.label_names:
-            return value
-        return value if any(value is label for label in self.labels) else value.to(self.dtype)
+        is_label = name in self.label_names or any(value is label for label in self.labels)
+        return value if is_label else rounded(value, self.dtype)
 
 
 def cast_at_layers(model: nn.Module) -> list[RemovableHandle]:
@@ -81,5 +97,5 @@ def _widen(_model: nn.Module, _args: Any, output: Any) -> Any:
         return output
     # Hidden states and caches may yet meet 16-bit weights.
     for name in [name for name in output if "logits" in str(name)]:
-        output[name] = convert_to_fp32(output[name])
+        output[name] = widened(output[name])
     return output

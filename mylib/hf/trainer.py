@@ -6,7 +6,6 @@ an accelerator whose `backward`, clipping and optimizer lead to that engine.
 
 import inspect
 import sys
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,16 +19,19 @@ from mylib import tracking
 from mylib.config import ResolvedConfig
 from mylib.engine.initialize import resolve_config
 from mylib.events import Request
-from mylib.hf import mixed_dtypes
 from mylib.hf.accelerator import Accelerator, EngineOptimizer, skip_within_the_epoch
-from mylib.hf.arguments import set_up_for_these_ranks, training_config
+from mylib.hf.arguments import ArgumentsMixin, set_up_for_these_ranks, training_config
 from mylib.hf.auto_values import Setting, fill, model_settings, run_settings, trainer_settings
-from mylib.hf.precision import CallCast, is_layer_input, is_wide, widen_outputs
+from mylib.hf.by_name import loading_in_shards
+from mylib.hf.engine import HfEngine
+from mylib.hf.full_weights import generate_in_shards
+from mylib.hf.precision import widen_outputs
 from mylib.hf.trainer_saving import TrainerSaving
 from mylib.optim.factory import build_optimizer, build_scheduler
+from mylib.zero import registry
 
-# The engine reports these itself, at every step.
-_ENGINES_OWN = frozenset({"loss", "grad_norm", "learning_rate"})
+# The trained model's engine is the one that names the MLflow run and saves.
+_ONLY_EVALUATED = {"optimizer": None, "checkpoint": None, "mlflow": {"enabled": False}}
 
 
 class TrainerMixin(TrainerSaving):
@@ -42,7 +44,6 @@ class TrainerMixin(TrainerSaving):
     trains_with_mylib = True
     optimizer: Any
     lr_scheduler: Any
-    compute_loss_func: Any
     _resolved: ResolvedConfig | None = None
     # An evaluation before any training makes the optimizer. These are the arguments and trainable
     # parameters of that moment, so that `train` can tell whether it needs a new one.
@@ -57,23 +58,19 @@ class TrainerMixin(TrainerSaving):
             )
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+        given = [each for each in (*args, *options.values()) if isinstance(each, ArgumentsMixin)]
+        is_sharded = any(training_config(each).zero_optimization.stage == 3 for each in given)
+        with loading_in_shards() if is_sharded else nullcontext():
+            super().__init__(*args, **options)
         widen_outputs(self.model)
-        for name in ("compute_loss", "training_step", "prediction_step"):
-            method = getattr(self, name)
-            # These libraries' own methods are written for floats in fp32.
-            is_stock = getattr(method, "__module__", "").startswith(
-                ("transformers.", "trl.", "mylib.")
-            )
-            if not is_stock or (name == "compute_loss" and self.compute_loss_func is not None):
-                # On the instance, to be outside every subclass's method, whoever calls it.
-                setattr(self, name, mixed_dtypes.allowed_in(method, self._dtype))
+        self._allow_mixed_dtypes()
 
     def create_accelerator_and_postprocess(self) -> None:
         set_up_for_these_ranks(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.leave_precision_to_the_engine()
+        self.accelerator.shard_frozen = self._shard_frozen
         # This early because newer TRL computes reference log-probabilities in its constructor.
         if isinstance(model := getattr(self, "model", None), nn.Module):
             widen_outputs(model)
@@ -123,11 +120,6 @@ class TrainerMixin(TrainerSaving):
     def autocast_smart_context_manager(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def log(self, logs: dict[str, Any], *args: Any, **options: Any) -> None:
-        super().log(logs, *args, **options)
-        if self.engine is not None:
-            self.engine.log(_as_metrics(logs))
-
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The engine does that, a shard at a time, unless the model is called before it starts."""
         if device.type != "cpu" and self.engine is None:
@@ -145,28 +137,20 @@ class TrainerMixin(TrainerSaving):
         return self.engine
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        inputs = super()._prepare_inputs(inputs)
-        if self.engine is None or (dtype := self._dtype()) is None:
-            return inputs
-        label_names = {"labels", *self.label_names}
-        # `generate` hands its inputs to the model's parts, past the engine.
-        generates = getattr(self.args, "predict_with_generate", False) and not self.model.training
-        is_any_left = False
-        for name, value in inputs.items():
-            if name in label_names or not is_wide(value, dtype):
-                continue
-            if generates or is_layer_input(name, self.model):
-                inputs[name] = value.to(dtype)
-            else:  # It may be for the loss, as DPO's reference log-probabilities are.
-                is_any_left = True
-        labels = [inputs[name] for name in label_names if name in inputs]
-        self.engine.call_cast = CallCast(dtype, label_names, labels) if is_any_left else None
-        if is_any_left:
-            self.engine.cast_at_layers()
-        return inputs
+        return self._round_inputs(super()._prepare_inputs(inputs), {"labels", *self.label_names})
 
-    def _dtype(self) -> torch.dtype | None:
-        return None if self.engine is None else self.engine.state.settings.dtype
+    def _shard_frozen(self, model: nn.Module) -> bool:
+        """In stage 3, give an engine to a model that is only evaluated, such as TRL's reference."""
+        widen_outputs(model)
+        if registry.owners_of(model.parameters()):
+            return True
+        if not {*model.parameters()}.isdisjoint(self.model.parameters()):
+            return False  # A parameter has one engine, and these will be the trained model's.
+        config = self._resolve_config(steps=None, trained=False)
+        if is_sharded := config.zero_optimization.stage == 3:
+            # The model keeps its engine alive. TRL may call it before any batch has been rounded.
+            HfEngine(model, config, None).cast_at_layers()
+        return is_sharded
 
     def _start_engine(self) -> None:
         if self._early_move is not None:
@@ -188,6 +172,8 @@ class TrainerMixin(TrainerSaving):
             self.optimizer = self.accelerator.start_engine(self.model, self._config(), optimizer)
             self.engine = self.optimizer.engine
         self.engine.postponed = Request.NONE
+        if not getattr(self.args, "ds3_gather_for_generation", True):  # An argument of TRL's.
+            generate_in_shards(self.model)
         # transformers' MLflow callback would start a second run beside mylib's.
         for callback in list(self.callback_handler.callbacks):
             if isinstance(callback, MLflowCallback):
@@ -209,13 +195,15 @@ class TrainerMixin(TrainerSaving):
         total = [1] * ("total_train_batch_size" in inspect.signature(count).parameters)
         return int(count(self.args, self.get_train_dataloader(), *total)[-1])
 
-    def _resolve_config(self, steps: int | None) -> ResolvedConfig:
+    def _resolve_config(self, steps: int | None, trained: bool = True) -> ResolvedConfig:
         config = training_config(self.args)
         if not steps:
             config = config.updated({"scheduler": None})
         if config.checkpoint.dir:
             config = config.updated({"checkpoint.resume": False})  # `train` does the resuming.
         settings = [*trainer_settings(config, self.args, steps), *model_settings(self.model)]
+        if not trained:
+            return resolve_config(self.model, fill(config, settings).updated(_ONLY_EVALUATED))
         if "mlflow" in self.args.report_to:
             config = fill(config, [Setting("mlflow.enabled", True, always=True)])
         # Any key in the mlflow block turns tracking on, so tags are added only if it is on.
@@ -239,14 +227,3 @@ def _move_to_inputs_device(model: nn.Module, args: tuple[Any, ...], kwargs: dict
     if device is not None and any(each.device.type == "cpu" for each in model.parameters()):
         with torch.inference_mode(False):  # The weights are yet to be trained.
             model.to(device)
-
-
-def _as_metrics(logs: Mapping[str, Any]) -> dict[str, float]:
-    """`eval_loss` becomes `eval/loss`. The mean over the whole run must not pass for a step's."""
-    metrics = {}
-    for name, value in logs.items():
-        if name not in _ENGINES_OWN and isinstance(value, int | float):
-            phase, _, rest = name.replace("train_loss", "train_mean_loss").partition("_")
-            is_phased = rest and phase in ("train", "eval", "test")
-            metrics[f"{phase}/{rest}" if is_phased else f"train/{name}"] = value
-    return metrics

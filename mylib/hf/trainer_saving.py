@@ -6,9 +6,9 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mylib import checkpoint, events
+from mylib import checkpoint
 from mylib.checkpoint import distributed, files
 from mylib.checkpoint.folder import DeepSpeedSave
 from mylib.engine import random_state
@@ -21,31 +21,24 @@ from mylib.engine.checkpointing.hyperparameters import (
     sample_functions,
 )
 from mylib.errors import CheckpointError
-from mylib.events import Request
 from mylib.hf import deepspeed_state, run_folders
 from mylib.hf.arguments import training_config
 from mylib.hf.engine import HfEngine
 from mylib.hf.full_weights import has_adapter, weights_to_save
 from mylib.hf.masking import masked_arguments, masking_settings
-
-if TYPE_CHECKING:
-    from transformers import Trainer as Stock
-else:
-    Stock = object  # The user's class supplies the real base.
+from mylib.hf.trainer_base import TrainerBase
 
 _NAMED_ARGUMENTS = ("max_steps", "num_train_epochs", "gradient_accumulation_steps", "max_grad_norm")
 
 
-class TrainerSaving(Stock):
+class TrainerSaving(TrainerBase):
     """The half of `TrainerMixin` that saves and resumes.
 
     Each `train` call chooses the folder of its checkpoints, and notes the hyperparameters that it
     began with. Every checkpoint holds those, so that a resume can tell what the user has changed.
     """
 
-    args: Any
     engine: HfEngine | None = None
-    _saved_step: int | None = None
     _run_folder: Path | None = None
     _keep: int | None = None  # `save_total_limit`, while it is withheld from transformers.
     _initial: Hyperparameters | None = None
@@ -104,35 +97,12 @@ class TrainerSaving(Stock):
                 self._keep, self.args.save_total_limit = self.args.save_total_limit, None
         return resumed
 
-    def _maybe_log_save_evaluate(
-        self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **options: Any
-    ) -> None:
-        """Also handles requests to save or stop, now that the Trainer has counted the step."""
-        super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **options)
-        requests, model.postponed = model.postponed, Request.NONE
-
-        def save() -> None:
-            if self._saved_step != self.state.global_step:
-                self._save_checkpoint(model, trial)
-                self.control: Any = self.callback_handler.on_save(
-                    self.args, self.state, self.control
-                )
-            model.group.exchange("the end of a requested save")  # Rank 0 may still be writing.
-
-        if Request.STOP in requests:
-            self.is_in_train = False
-        if requests:
-            model.checkpointer.after_step(requests, save)
-        if Request.STOP in requests:
-            raise events.Stopped(f"Stopped on request after step {self.state.global_step}.")
-
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         own = self._run_folder
         if own and run_folders.last_of_deepspeeds(own) == self.state.global_step:
             return  # No step has followed the resume, and that folder must stay as it is.
         with _syncing_before_rotation(self.state):
             super()._save_checkpoint(*args, **options)
-        self._saved_step = self.state.global_step
         if self._keep and self._run_folder and self.args.should_save:
             run_folders.rotate(self._run_folder, self._keep, self.state.best_model_checkpoint)
 

@@ -21,11 +21,15 @@ def require(user: str, *packages: str) -> None:
         raise MylibError(f"{user} needs {', and '.join(problems)}. {extra_advice('hf')}")
 
 
+def is_supported(name: str) -> bool:
+    return SpecifierSet(SUPPORTED[name]).contains(_installed(name) or "0", prereleases=True)
+
+
 def _problem(name: str, torch: str) -> str | None:
     found = _installed(name)
     if found is None:
         return f"{name}, which isn't installed"
-    if not SpecifierSet(SUPPORTED[name]).contains(found, prereleases=True):
+    if not is_supported(name):
         return f"{name}{SUPPORTED[name]}, but found {found}"
     if not (needed := _torch_needed_by(name)).contains(torch, prereleases=True):
         return f"a release of {name} that runs on torch {torch}, but {found} needs torch{needed}"

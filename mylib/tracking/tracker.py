@@ -89,7 +89,9 @@ class Tracker:
         if isinstance(event, Stepped):
             self.has_stepped = True
         elif isinstance(event, Started):
-            self._started = self._started or event
+            # An untracked engine, such as a reference model's, may start before the run's own.
+            if self._started is None or is_switched_off(self._started.config.get("mlflow") or {}):
+                self._started = event
         elif isinstance(event, Resumed) and event.mlflow_run_id and self._may_switch_runs():
             self._reference = event.mlflow_run_id
         self._inbox.append((time.time(), event))

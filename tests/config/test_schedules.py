@@ -104,6 +104,7 @@ def test_a_rate_for_each_group_needs_as_many_groups():
         ("adam", {"adam_w_mode": False}, FusedAdam, {"decoupled_weight_decay": False}),
         ("AdamW", {"adam_w_mode": False}, FusedAdam, {"decoupled_weight_decay": True}),
         ("Adam", {"torch_adam": True}, torch.optim.AdamW, {"weight_decay": 0.01}),
+        ("AdamW", {"torch_adam": True}, torch.optim.AdamW, {"weight_decay": 0.01}),
         ("Adam", {"amsgrad": True, "adam_w_mode": False}, torch.optim.Adam, {"amsgrad": True}),
         ("Lamb", {"max_coeff": 0.3}, FusedLamb, {"max_coeff": 0.3}),
         ("Lion", {"betas": [0.9, 0.99]}, FusedLion, {"betas": (0.9, 0.99)}),

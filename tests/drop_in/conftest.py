@@ -5,10 +5,19 @@ import pytest
 
 from mylib.compat import stand_in
 from tests.devices import ON_GPU
+from tests.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks_without_gpu(ranks):
+    """Pools of their own, as new ranks would take many seconds to import the libraries."""
+    pools = Ranks()
+    yield pools
+    pools.close()
 
 
 @pytest.fixture
-def stock_ranks(ranks):
+def stock_ranks(ranks, ranks_without_gpu):
     """Rank 0's result of a script in which `import deepspeed` gives mylib.
 
     A script whose first argument is None runs without ZeRO, and on CPUs: DDP can't be simulated.
@@ -22,7 +31,7 @@ def stock_ranks(ranks):
 
         if ON_GPU and args[:1] == (None,):
             with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-                return ranks(size, from_the_start, fresh=True)[0]
+                return ranks_without_gpu(size, from_the_start)[0]
         return ranks(size, from_the_start)[0]
 
     return run

@@ -3,9 +3,6 @@
 import torch
 
 from mylib import comm
-from mylib.zero import registry
-from mylib.zero.export import gather_state_dict
-from mylib.zero.storage.shard import MASTER
 from tests.hf.scripts import settings, zero
 
 
@@ -32,29 +29,9 @@ def arguments(kind, config, folder, **changes):
     return kind(**settings(folder, **{"bf16": False} | options | changes))
 
 
-def weights_of(model):
-    """On rank 0, which also checks that they were sharded if `deepspeed` says so."""
-    from transformers.integrations import is_deepspeed_zero3_enabled
-
-    state = registry.owner_of(next(model.parameters()))
-    if state is None:
-        assert not is_deepspeed_zero3_enabled()
-        return {name: value.detach().cpu() for name, value in model.state_dict().items()}
-    weights = gather_state_dict(state, MASTER, "the test's weights")
-    return weights and dict(weights)
-
-
-def is_sharded(model):
-    return all(each.ds_status.name == "NOT_AVAILABLE" for each in model.parameters())
-
-
 def saved(model, folder):
     model.save_pretrained(folder)
     return str(folder)
-
-
-def assert_trained(weights, start):
-    assert max((weights[name] - start[name]).abs().max() for name in start) > 1e-3
 
 
 def on_disk(folder, name="model.safetensors"):

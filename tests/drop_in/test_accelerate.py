@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mylib import comm
-from tests.drop_in.scripts import CONFIGS, config_for, is_sharded, weights_of
-from tests.hf.scripts import assert_close, assert_equal
+from tests.drop_in.scripts import CONFIGS, config_for
+from tests.hf.scripts import assert_close, assert_equal, is_sharded, whole_weights
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +92,7 @@ def test_the_dummy_optimizer(stock_ranks):
             optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
             scheduler = constant(optimizer)
         epoch(accelerator, *accelerator.prepare(model, optimizer, batches(), scheduler))
-        return weights_of(model)
+        return whole_weights(model)
 
     def constant(optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
@@ -114,7 +114,7 @@ def test_a_student_and_its_sharded_teacher(stock_ranks):
             teacher.to(accelerator.device)
         epoch(accelerator, *parts, target=torch.no_grad()(teacher))
         assert not config or is_sharded(teacher)
-        return weights_of(accelerator.unwrap_model(parts[0]))
+        return whole_weights(accelerator.unwrap_model(parts[0]))
 
     expected = stock_ranks(script, None)
     for stage in (2, 3):

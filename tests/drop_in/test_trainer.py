@@ -6,21 +6,28 @@ from unittest import mock
 import pytest
 import torch
 
-from mylib import comm
+from mylib import comm, events
 from mylib.zero.init import partitioning
 from tests.activations.models import SWITCHES, tiny_tiles
 from tests.drop_in.scripts import (
     CONFIGS,
     arguments,
     config_for,
-    is_sharded,
     on_disk,
     prompt,
     saved,
-    weights_of,
 )
 from tests.engine.harness import error_of
-from tests.hf.scripts import assert_close, assert_equal, llama, logged, samples, with_lora
+from tests.hf.scripts import (
+    assert_close,
+    assert_equal,
+    is_sharded,
+    llama,
+    logged,
+    samples,
+    whole_weights,
+    with_lora,
+)
 from tests.hf.test_qlora import four_bits
 
 pytestmark = pytest.mark.slow
@@ -55,13 +62,13 @@ def whole_job(config, source, folder, adapt=None):
     trainer.save_model(folder / "final")
     trainer.accelerator.wait_for_everyone()
     assert (type(trainer.model_wrapped).__name__ == "DeepSpeedEngine") == bool(config)
-    return found, weights_of(trainer.model)
+    return found, whole_weights(trainer.model)
 
 
 def resumed_job(config, source, folder, adapt=None):
     trainer = trainer_for(config, source, folder / "again", adapt)
     trainer.train(str(folder / "checkpoint-4"))
-    return weights_of(trainer.model)
+    return whole_weights(trainer.model)
 
 
 def with_adapter(model):
@@ -113,7 +120,7 @@ def test_the_configs_optimizer_and_schedule(stock_ranks, source, tmp_path):
     def train(config):
         trainer = trainer_for(config, source, tmp_path, weight_decay=0.0)
         trainer.train()
-        return weights_of(trainer.model)
+        return whole_weights(trainer.model)
 
     assert_close(stock_ranks(train, config_for(3, **blocks)), stock_ranks(train, None))
     config = config_for(3, **blocks, scheduler=scheduler)
@@ -131,7 +138,7 @@ def test_offload_keeps_the_scripts_kind_of_optimizer(stock_ranks, source, tmp_pa
     def train(config):
         trainer = trainer_for(config, source, tmp_path, optim="sgd")
         trainer.train()
-        return weights_of(trainer.model)
+        return whole_weights(trainer.model)
 
     assert_close(stock_ranks(train, config_for(2, offload=True)), stock_ranks(train, None))
 
@@ -144,7 +151,7 @@ def test_the_best_model_is_loaded_at_the_end(stock_ranks, source, tmp_path):
         )
         trainer.train()
         assert not trainer.state.best_model_checkpoint.endswith("-6")
-        return weights_of(trainer.model)
+        return whole_weights(trainer.model)
 
     expected = stock_ranks(train, None, tmp_path / "plain")
     assert_close(stock_ranks(train, config_for(3), tmp_path / "zero"), expected)
@@ -246,7 +253,7 @@ def test_peft_finds_the_model_on_the_gpu(stock_ranks, source, tmp_path):
         adapt = partial(with_lora, trainable_token_indices=[4, 5])
         trainer = trainer_for(config, source, tmp_path, adapt, max_steps=2)
         trainer.train()
-        return weights_of(trainer.model)
+        return whole_weights(trainer.model)
 
     assert_close(stock_ranks(train, config_for(3)), stock_ranks(train, None))
 
@@ -256,15 +263,78 @@ def test_a_trainer_that_already_has_an_engine(stock_ranks, source, tmp_path):
         trainer = trainer_for(config, source, tmp_path, optim="sgd", max_steps=2)
         trainer.train()
         trainer.train()
-        return weights_of(trainer.model)
-
-    def evaluate_first():
-        trainer = trainer_for(config_for(3), source, tmp_path)
-        trainer.evaluate()
-        return error_of(trainer.train)
+        return whole_weights(trainer.model)
 
     assert_close(stock_ranks(train_twice, config_for(3)), stock_ranks(train_twice, None))
-    assert "Give eval_on_start=True" in stock_ranks(evaluate_first)
+
+
+def test_a_trainer_that_has_evaluated_trains_with_the_configs_blocks(stock_ranks, source, tmp_path):
+    def train(config, evaluates_first):
+        trainer = trainer_for(config, source, tmp_path, max_steps=3)
+        if evaluates_first:
+            trainer.evaluate()
+        trainer.train()
+        return whole_weights(trainer.model), logged(trainer, "learning_rate")
+
+    schedule = dict.fromkeys(["total_num_steps", "warmup_max_lr", "warmup_num_steps"], "auto")
+    config = config_for(
+        3,
+        optimizer={"type": "Lion", "params": {"lr": "auto"}},
+        scheduler={"type": "WarmupDecayLR", "params": schedule},
+    )
+    assert_equal(stock_ranks(train, config, True), stock_ranks(train, config, False))
+
+
+def test_a_stop_request_saves_a_checkpoint_that_resumes(stock_ranks, source, tmp_path):
+    def train(config, stop_at=None, resume=None):
+        import transformers
+
+        class Interrupter(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                if state.global_step + 1 == stop_at and args.process_index == 1:
+                    events.request(events.Request.STOP)
+
+        trainer = trainer_for(config, source, tmp_path, max_steps=3)
+        trainer.add_callback(Interrupter())
+        try:
+            trainer.train(resume)
+        except events.Stopped:
+            return trainer.state.global_step
+        return whole_weights(trainer.model)
+
+    assert stock_ranks(train, config_for(2), stop_at=2) == 2
+    # Stopping at step 1 would show that the run began again.
+    resumed = stock_ranks(train, config_for(2), stop_at=1, resume=True)
+    assert_equal(resumed, stock_ranks(train, config_for(2)))
+
+
+@pytest.mark.gpu
+def test_floats_have_16_bits_in_the_model_and_32_in_a_subclasss_loss(stock_ranks, tmp_path):
+    def train(config):
+        import transformers
+
+        class Model(torch.nn.Linear):
+            def forward(self, features, sides, labels):
+                seen["model"] = {each.dtype for each in (features, *sides, labels)}
+                return {"output": (super().forward(features) + sides[0] @ self.weight) * labels}
+
+        class Weighted(transformers.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                weights = inputs.pop("weights")
+                seen["loss"] = weights.unique().item()
+                return (model(**inputs)["output"] @ weights.T).mean()
+
+        seen, ones = {}, torch.ones(4)
+        rows = [{"features": ones, "sides": [ones], "labels": ones, "weights": 513 * ones}] * 8
+        changes = {"bf16": True, "max_steps": 1, "remove_unused_columns": False}
+        args = arguments(transformers.TrainingArguments, config, tmp_path, **changes)
+        trainer = Weighted(Model(4, 4), args, torch.utils.data.default_collate, rows)
+        trainer.train()
+        assert isinstance(trainer, Weighted) and type(trainer).__name__ == "Weighted"
+        return seen
+
+    seen = stock_ranks(train, config_for(2, bf16={"enabled": "auto"}))
+    assert seen == {"model": {torch.bfloat16}, "loss": 513.0}
 
 
 def test_the_engines_own_resuming_is_refused(stock_ranks, source, tmp_path):

@@ -146,6 +146,27 @@ def weights_of(trainer):
     return dict(trainer.model.state_dict()) if engine is None else engine.full_state_dict()
 
 
+def whole_weights(model):
+    """On rank 0, which also checks that an engine has them if transformers takes it for stage 3."""
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    from mylib.zero import registry
+    from mylib.zero.export import gather_state_dict
+    from mylib.zero.storage.shard import MASTER
+
+    state = registry.owner_of(next(model.parameters()))
+    if state is None:
+        assert not is_deepspeed_zero3_enabled()
+        return {name: value.detach().cpu() for name, value in model.state_dict().items()}
+    weights = gather_state_dict(state, MASTER, "the test's weights")
+    return weights and dict(weights)
+
+
+def is_sharded(model):
+    statuses = (getattr(each, "ds_status", None) for each in model.parameters())
+    return all(status and status.name == "NOT_AVAILABLE" for status in statuses)
+
+
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 

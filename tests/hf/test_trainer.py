@@ -1,6 +1,7 @@
 """mylib's Trainer against the stock one, running the same script on the same ranks."""
 
-import math
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -125,39 +126,6 @@ def test_ranks_may_generate_different_lengths_in_a_callback(ranks, tmp_path):
     assert_close(on_ranks(ranks, 2, script, zero(3)), on_ranks(ranks, 2, script, None))
 
 
-def test_trl_trains_through_the_mixins(ranks, tmp_path):
-    def script(config):
-        import datasets
-        import trl
-
-        from mylib import comm
-        from mylib.hf import ArgumentsMixin, TrainerMixin
-
-        class Arguments(ArgumentsMixin, trl.SFTConfig):
-            pass
-
-        class Trainer(TrainerMixin, trl.SFTTrainer):
-            pass
-
-        comm.join()
-        texts = [" ".join("abcdefgh"[: 2 + index % 7]) for index in range(16)]
-        kinds = (trl.SFTConfig, trl.SFTTrainer) if config is None else (Arguments, Trainer)
-        options = {"deepspeed": config, "use_cpu": True, "bf16": False, "max_steps": 2}
-        trainer = kinds[1](
-            model=llama(),
-            args=kinds[0](**settings(tmp_path, **options)),
-            train_dataset=datasets.Dataset.from_dict({"text": texts}),
-            processing_class=letters(),
-        )
-        trainer.train()
-        trainer.save_model()
-        return weights_of(trainer)
-
-    expected = on_ranks(ranks, 2, script, None)
-    for stage in STAGES:
-        assert_close(on_ranks(ranks, 2, script, zero(stage)), expected)
-
-
 @pytest.mark.parametrize("stage", [1, 3])
 def test_evaluating_first_and_training_twice(ranks, stage, tmp_path):
     def script(config):
@@ -251,55 +219,6 @@ def test_bf16_casts_the_weights_and_floating_inputs_but_not_labels(ranks, tmp_pa
         return dtypes
 
     assert on_ranks(ranks, 2, script) == {(torch.bfloat16, torch.bfloat16, torch.float32)}
-
-
-@pytest.mark.parametrize(
-    ("precompute", "dtype"),
-    [
-        (True, torch.float32),
-        pytest.param(True, torch.bfloat16, marks=pytest.mark.thorough),
-        pytest.param(False, torch.float32, marks=pytest.mark.thorough),
-        pytest.param(False, torch.bfloat16, marks=pytest.mark.thorough),
-    ],
-)
-def test_dpo_in_bf16_starts_at_the_loss_of_equal_models(ranks, tmp_path, precompute, dtype):
-    def script():
-        import datasets
-        import trl
-
-        from mylib import comm
-        from mylib.hf import ArgumentsMixin, TrainerMixin
-
-        class Arguments(ArgumentsMixin, trl.DPOConfig):
-            pass
-
-        class Trainer(TrainerMixin, trl.DPOTrainer):
-            pass
-
-        # So long that a log-probability is near -800, where bf16 has only multiples of 4.
-        pairs = [
-            {"prompt": "a b", "chosen": " c d" * (100 + n), "rejected": " e f g" * (70 + n)}
-            for n in range(4)
-        ]
-        comm.join()
-        if comm.get_rank() == 0:
-            datasets.Dataset.from_list(pairs).save_to_disk(tmp_path / "pairs")
-        comm.barrier()
-        options = {"bf16": True, "learning_rate": 0.0, "max_steps": 2, "max_length": 512}
-        options |= {"precompute_ref_log_probs": precompute, "gradient_accumulation_steps": 1}
-        trainer = Trainer(
-            model=llama().to(dtype),
-            ref_model=None if precompute else llama().to(dtype),
-            args=Arguments(**settings(tmp_path, deepspeed=zero(3), **options)),
-            train_dataset=datasets.load_from_disk(tmp_path / "pairs"),
-            processing_class=letters(),
-        )
-        trainer.train()
-        return logged(trainer, "loss"), logged(trainer, "rewards/chosen")
-
-    losses, rewards = on_ranks(ranks, 2, script)
-    assert losses == pytest.approx([math.log(2)] * 2, abs=5e-3)
-    assert rewards == pytest.approx([0, 0], abs=1e-2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -469,6 +388,12 @@ def test_mistakes_get_errors_that_name_the_fix(ranks, tmp_path):
             hf.TrainingArguments(str(tmp_path), deepspeed={"zero_optimisation": {}})
         with pytest.raises(ConfigError, match="auto_find_batch_size"):
             hf.TrainingArguments(str(tmp_path), auto_find_batch_size=True)
+        assert hf.TrainingArguments(str(tmp_path), save_on_each_node=True).save_on_each_node
+        with (
+            mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"),
+            pytest.raises(ConfigError, match=r"save_on_each_node.*several machines"),
+        ):
+            hf.TrainingArguments(str(tmp_path), save_on_each_node=True)
         stock = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
         stock.deepspeed = zero(2)  # As it would be where DeepSpeed is installed.
         with pytest.raises(ConfigError, match="ArgumentsMixin"):

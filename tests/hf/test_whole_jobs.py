@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PRETRAINED = "distilbert/distilgpt2"
+RUN = {"max_steps": 3, "learning_rate": 0.02, "per_device_train_batch_size": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +28,8 @@ def own_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def train(config):
-    trainer = trainer_for(config, llama(), "out", max_steps=3, report_to="mlflow" if config else [])
+def train(config, arguments=RUN):
+    trainer = trainer_for(config, llama(), "out", report_to="mlflow", weight_decay=0, **arguments)
     trainer.train()
     trainer.evaluate()
     weights = weights_of(trainer)
@@ -36,14 +37,16 @@ def train(config):
         torch.save(weights, "weights.pt")
 
 
-def under_launch(config):
-    mylib.launch(train, (config,), nproc=2)
-
-
 def under_the_panel(config):
-    panel = mylib.panel(train, config, nproc=2)
+    """It starts the ranks with `launch`, and its form overrides the Trainer's arguments."""
+    config |= {"optimizer": {"type": "AdamW", "params": {"eps": 1e-4}}}
+    panel = mylib.panel(lambda config: train(config, {"max_steps": 5}), config, nproc=2)
+    entered = {"optimizer.params.lr": "0.02", "train_micro_batch_size_per_gpu": "3"}
+    for path, text in (entered | {"total_steps": "3"}).items():
+        panel._controller.configure.form.fields[path].control.value = text
     panel._controller.start.click()
     panel.run.result()
+    assert panel.run.metrics["train/lr"][:2] == [(1, 0.0), (2, 0.02)]  # After a step of warm-up.
 
 
 def under_torchrun(config):
@@ -53,12 +56,12 @@ def under_torchrun(config):
     subprocess.run([*torchrun, *address, "train.py"], check=True)
 
 
-@pytest.mark.parametrize("start", [under_launch, under_the_panel, under_torchrun])
+@pytest.mark.parametrize("start", [under_the_panel, under_torchrun])
 def test_each_launcher_gives_the_stock_weights_and_one_run(ranks, start, tmp_path):
     from mlflow import MlflowClient
 
     def stock():
-        trainer = trainer_for(None, llama(), tmp_path / "stock", max_steps=3)
+        trainer = trainer_for(None, llama(), tmp_path / "stock", weight_decay=0, **RUN)
         trainer.train()
         return weights_of(trainer)
 
@@ -74,21 +77,6 @@ def test_each_launcher_gives_the_stock_weights_and_one_run(ranks, start, tmp_pat
     assert run.data.tags["trainer_max_steps"] == "3"
 
 
-def test_the_panels_form_overrides_the_trainers_arguments():
-    def train(config):
-        trainer = trainer_for(config, llama(), "out", max_steps=5, learning_rate=1e-3)
-        trainer.train()
-        return trainer.state.global_step, len(next(iter(trainer.get_train_dataloader()))["labels"])
-
-    panel = mylib.panel(train, {"optimizer": {"type": "AdamW"}, "mlflow": {"enabled": False}})
-    entered = {"optimizer.params.lr": "0.02", "train_micro_batch_size_per_gpu": "3"}
-    for path, text in (entered | {"total_steps": "2"}).items():
-        panel._controller.configure.form.fields[path].control.value = text
-    panel._controller.start.click()
-    assert panel.run.result() == (2, 3)
-    assert panel.run.metrics["train/lr"] == [(1, 0.0), (2, 0.02)]  # After a step of warm-up.
-
-
 def language_reference(name, length=64):
     import transformers
 
@@ -99,9 +87,7 @@ def language_reference(name, length=64):
     return [{"input_ids": row, "labels": row} for row in rows[8:]], rows[:8]
 
 
-def fine_tune(name, config, data, lora, folder):
-    import peft
-
+def fine_tune(name, config, data, folder):
     from mylib import hf
 
     arguments = hf.TrainingArguments(
@@ -110,32 +96,25 @@ def fine_tune(name, config, data, lora, folder):
         max_steps=8,
         warmup_steps=2,
         per_device_train_batch_size=2,
-        learning_rate=3e-3 if lora else 1e-4,
+        learning_rate=1e-4,
         save_strategy="no",
         report_to="none",
     )
     model = hf.from_pretrained(name, arguments)
-    if lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     trainer = hf.Trainer(model=model, args=arguments, train_dataset=data)
     trainer.train()
     trainer.save_model()
 
 
 @torch.no_grad()
-def losses_before_and_after(name, held_out, lora, folder):
-    import peft
+def losses_before_and_after(name, held_out, folder):
     import transformers
 
-    def load(source):
-        return transformers.AutoModelForCausalLM.from_pretrained(source).float()
-
-    tuned = peft.PeftModel.from_pretrained(load(name), folder) if lora else load(folder)
-    return [model(held_out, labels=held_out).loss.item() for model in (load(name), tuned)]
+    models = map(transformers.AutoModelForCausalLM.from_pretrained, (name, folder))
+    return [model.float()(held_out, labels=held_out).loss.item() for model in models]
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_pretrained_model_learns_and_loads_in_stock_libraries(ranks, lora, tmp_path):
+def test_a_pretrained_model_learns_and_loads_in_stock_transformers(ranks, tmp_path):
     def auto(names):
         return dict.fromkeys(names.split(), "auto")
 
@@ -158,7 +137,7 @@ def test_a_pretrained_model_learns_and_loads_in_stock_libraries(ranks, lora, tmp
     (file := tmp_path / "config.json").write_text(json.dumps(config))
     data, held_out = language_reference(PRETRAINED)
 
-    on_ranks(ranks, 2, fine_tune, PRETRAINED, str(file), data, lora, tmp_path / "tuned")
+    on_ranks(ranks, 2, fine_tune, PRETRAINED, str(file), data, tmp_path / "tuned")
 
-    before, after = losses_before_and_after(PRETRAINED, held_out, lora, tmp_path / "tuned")
+    before, after = losses_before_and_after(PRETRAINED, held_out, tmp_path / "tuned")
     assert after < before - 0.1

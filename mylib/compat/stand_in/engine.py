@@ -8,15 +8,15 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mylib.compat.stand_in import lightning, stage_3
 from mylib.compat.stand_in.config import as_deepspeed_reads, from_library
-from mylib.compat.stand_in.trainer import drop_empty_groups, release_from_trainer
+from mylib.compat.stand_in.trainer import adopt_trainer, drop_empty_groups, release_from_trainer
 from mylib.engine import initialize as core
-from mylib.engine.deepspeed import DeepSpeedEngine as OwnEngine
-from mylib.hf.full_weights import adapter_parameters
+from mylib.hf.engine import HfEngine
+from mylib.hf.full_weights import adapter_parameters, gather_to_save
 from mylib.zero.export import gather_state_dict
 from mylib.zero.storage.shard import COMPUTE
 
@@ -26,8 +26,10 @@ _TRAINING_LIBRARIES = ("accelerate", "lightning", "lightning_fabric", "pytorch_l
 _LIGHTNINGS_TRAINER = ("lightning.pytorch.", "pytorch_lightning.")
 
 
-class DeepSpeedEngine(OwnEngine):
+class DeepSpeedEngine(HfEngine):
     """It adds no state to its base."""
+
+    to = nn.Module.to  # type: ignore[assignment]  # Here any script may call it, and mean it.
 
     def load_checkpoint(
         self, load_dir: str | Path | None = None, tag: str | None = None, *args: Any, **options: Any
@@ -82,8 +84,11 @@ def initialize(*args: Any, **options: Any) -> Any:
     engine, optimizer, *others = core.initialize(**given)
     engine.__class__ = DeepSpeedEngine
     if engine.zero_optimization_partition_weights():
+        gather_to_save(engine.module)
         stage_3.prepare_for_peft(engine.module)
         stage_3.prepare_for_trl(engine.module, optimizer)
+    if library == "accelerate":
+        adopt_trainer(engine)
     if caller.startswith(_LIGHTNINGS_TRAINER):
         optimizer = optimizer and lightning.ZeroOptimizer(optimizer)
         if engine.zero_optimization_partition_weights():
