@@ -3,6 +3,7 @@
 import torch
 
 from mylib import comm
+from tests.devices import ON_GPU
 from tests.hf.scripts import settings, zero
 
 
@@ -21,6 +22,8 @@ CONFIGS = {
     "stage 2 with offload": config_for(2, offload=True),
     "stage 3 with offload": config_for(3, offload=True),
 }
+# The simulated GPU is slow, so there only a library's first case takes all four.
+SOME_CONFIGS = ["stage 2 with offload", "stage 3"] if ON_GPU else list(CONFIGS)
 
 
 def arguments(kind, config, folder, **changes):

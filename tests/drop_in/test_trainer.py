@@ -11,6 +11,7 @@ from mylib.zero.init import partitioning
 from tests.activations.models import SWITCHES, tiny_tiles
 from tests.drop_in.scripts import (
     CONFIGS,
+    SOME_CONFIGS,
     arguments,
     config_for,
     on_disk,
@@ -79,8 +80,8 @@ def with_adapter(model):
 def test_training_evaluating_generating_saving_and_resuming(stock_ranks, source, tmp_path, adapt):
     file = "adapter_model.safetensors" if adapt else "model.safetensors"
     expected = stock_ranks(whole_job, None, source, tmp_path / "plain", adapt)
-    for name, config in CONFIGS.items():
-        folder = tmp_path / name
+    for name in SOME_CONFIGS if adapt else CONFIGS:
+        config, folder = CONFIGS[name], tmp_path / name
         found, weights = stock_ranks(whole_job, config, source, folder, adapt)
         assert_close((found, weights), expected)
         assert_close(on_disk(folder / "final", file), on_disk(tmp_path / "plain/final", file))

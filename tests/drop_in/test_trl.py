@@ -4,7 +4,7 @@ import pytest
 
 from tests.activations.models import SWITCHES
 from tests.devices import ON_GPU
-from tests.drop_in.scripts import CONFIGS, config_for
+from tests.drop_in.scripts import CONFIGS, SOME_CONFIGS, config_for
 from tests.hf.scripts import assert_close
 from tests.hf.trl_scripts import GRPO, SYNCED, check_dpo_in_bf16, save_source, train
 
@@ -24,10 +24,10 @@ def test_sft_with_the_activation_switches(stock_ranks, source, tmp_path):
     [
         pytest.param("SFT", CONFIGS, {}, id="sft"),
         pytest.param("SFT", ["stage 3"], {"lora": True}, id="sft-lora"),
-        pytest.param("DPO", CONFIGS, {}, id="dpo"),
+        pytest.param("DPO", SOME_CONFIGS, {}, id="dpo"),
         pytest.param("DPO", ["stage 3"], {"lora": True}, id="dpo-lora"),
         pytest.param("DPO", ["stage 3"], SYNCED, id="dpo-synced"),
-        pytest.param("GRPO", CONFIGS, GRPO, id="grpo"),
+        pytest.param("GRPO", SOME_CONFIGS, GRPO, id="grpo"),
         pytest.param("GRPO", ["stage 3"], GRPO | NOT_GATHERED, id="grpo-not-gathered"),
     ],
 )

@@ -29,7 +29,7 @@ _LIGHTNINGS_TRAINER = ("lightning.pytorch.", "pytorch_lightning.")
 class DeepSpeedEngine(HfEngine):
     """It adds no state to its base."""
 
-    to = nn.Module.to  # type: ignore[assignment]  # Here any script may call it, and mean it.
+    to = nn.Module.to  # Here any script may call it, and mean it.
 
     def load_checkpoint(
         self, load_dir: str | Path | None = None, tag: str | None = None, *args: Any, **options: Any
@@ -81,6 +81,7 @@ def initialize(*args: Any, **options: Any) -> Any:
             given[name] = from_library(given[name], library, given.get("optimizer"))
     if library == "accelerate" and isinstance(given.get("optimizer"), Optimizer):
         drop_empty_groups(given["optimizer"])
+    engine: Any
     engine, optimizer, *others = core.initialize(**given)
     engine.__class__ = DeepSpeedEngine
     if engine.zero_optimization_partition_weights():

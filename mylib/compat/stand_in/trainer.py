@@ -39,7 +39,7 @@ def adopt_trainer(engine: HfEngine) -> None:
     if not isinstance(trainer, _StockTrainer):
         if not versions.is_supported("transformers"):
             return  # Its private methods may differ.
-        trainer.__class__ = _adopted(type(trainer))
+        trainer.__class__ = _adopted(trainer.__class__)
         trainer._allow_mixed_dtypes()
     trainer._saved_step, engine.postponed = None, Request.NONE
 
