@@ -13,7 +13,7 @@ from mylib.errors import MylibError
 from mylib.hf.pretrained import from_pretrained
 from mylib.hf.skeleton import HUB_OPTIONS
 
-_SUPPORTED = {*HUB_OPTIONS, "attn_implementation", "trust_remote_code", "variant"}
+_SUPPORTED = {*HUB_OPTIONS, "attn_implementation", "quantization_config", "trust_remote_code"}
 # The engine places the model, and the others are the auto classes' notes to themselves.
 _IGNORED = {"device_map", "_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path"}
 _DEFAULT_DTYPE = "auto" if Version(transformers.__version__).major >= 5 else "float32"

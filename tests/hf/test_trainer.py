@@ -199,6 +199,18 @@ def test_the_configs_optimizer_and_schedule_are_used(ranks, tmp_path):
     assert max(ours[1]) == pytest.approx(1e-2)
 
 
+@pytest.mark.cpu
+def test_the_name_of_an_8_bit_optimizer_gives_8_bit_state(ranks, tmp_path):
+    def script(optim, bits):
+        config = {"zero_optimization": {"stage": 3, "optimizer_state_bits": bits}}
+        trainer = trainer_for(config, llama(), tmp_path, optim=optim, max_steps=3)
+        trainer.train()
+        return weights_of(trainer)
+
+    expected = on_ranks(ranks, 2, script, "adamw_torch", 8)
+    assert_equal(on_ranks(ranks, 2, script, "paged_adamw_8bit", 32), expected)
+
+
 def test_bf16_casts_the_weights_and_floating_inputs_but_not_labels(ranks, tmp_path):
     def script():
         class Regression(torch.nn.Module):
