@@ -30,8 +30,10 @@ from mylib.hf.trainer_saving import TrainerSaving
 from mylib.optim.factory import build_optimizer, build_scheduler
 from mylib.zero import registry
 
-# The trained model's engine is the one that names the MLflow run and saves.
-_ONLY_EVALUATED = {"optimizer": None, "checkpoint": None, "mlflow": {"enabled": False}}
+_ONLY_EVALUATED = {
+    **dict.fromkeys(["optimizer", "activations", "checkpoint"]),
+    "mlflow": {"enabled": False},  # The trained model's engine is the one that describes the run.
+}
 
 
 class TrainerMixin(TrainerSaving):

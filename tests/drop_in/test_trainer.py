@@ -372,7 +372,7 @@ def test_the_activation_switches(stock_ranks, source, tmp_path, smoothing):
         with tiny_tiles():
             trainer.train()
             logits = trainer.predict(samples(4)).predictions
-        return weights_of(trainer.model), torch.from_numpy(logits)
+        return whole_weights(trainer.model), torch.from_numpy(logits)
 
     config = config_for(3, activations=dict.fromkeys(SWITCHES, True))
     assert_close(stock_ranks(train, config), stock_ranks(train, None))

@@ -10,13 +10,9 @@ from tests.hf.trl_scripts import GRPO, SYNCED, check_dpo_in_bf16, save_source, t
 
 pytestmark = pytest.mark.slow
 
+NAMED = CONFIGS | {"activation switches": config_for(3, activations=dict.fromkeys(SWITCHES, True))}
 # Ranks that wait for one another go on drawing random numbers, so none may end early.
 NOT_GATHERED = {"ds3_gather_for_generation": False, "generation_kwargs": {"min_new_tokens": 6}}
-
-
-def test_sft_with_the_activation_switches(stock_ranks, source, tmp_path):
-    config = config_for(3, activations=dict.fromkeys(SWITCHES, True))
-    compare(stock_ranks, "SFT", [config], source, tmp_path, {"text": TEXTS})
 
 
 @pytest.mark.parametrize(
@@ -24,6 +20,7 @@ def test_sft_with_the_activation_switches(stock_ranks, source, tmp_path):
     [
         pytest.param("SFT", CONFIGS, {}, id="sft"),
         pytest.param("SFT", ["stage 3"], {"lora": True}, id="sft-lora"),
+        pytest.param("SFT", ["activation switches"], {}, id="sft-activations"),
         pytest.param("DPO", SOME_CONFIGS, {}, id="dpo"),
         pytest.param("DPO", ["stage 3"], {"lora": True}, id="dpo-lora"),
         pytest.param("DPO", ["stage 3"], SYNCED, id="dpo-synced"),
@@ -39,7 +36,7 @@ def test_a_trainer_gives_the_unsharded_weights(stock_ranks, tmp_path, kind, conf
     # GRPO draws its completions with the device's own generator.
     expected = run(config_for(0) if ON_GPU and kind == "GRPO" else None)
     for name in configs:
-        assert_close(run(CONFIGS[name]), expected)
+        assert_close(run(NAMED[name]), expected)
 
 
 @pytest.mark.gpu  # Without use_cpu, which would turn DeepSpeed off, transformers refuses bf16.
