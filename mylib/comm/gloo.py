@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mylib import torch_versions
 from mylib.comm.network import on_shared_interface
-from mylib.comm.transport import POLL_SECONDS, Consumer, Pending, Work
+from mylib.comm.transport import POLL_SECONDS, Consumer, Counts, Pending, Work
 from mylib.comm.world import TIMEOUT, Split, own_ranks
 from mylib.errors import PeerError
 
@@ -73,6 +73,17 @@ class GlooTransport:
             received.view(torch.uint8), whole.view(torch.uint8), group=self._tensors, async_op=True
         )
         return self._track([work], lambda: consume(received.chunk(self._size)))
+
+    def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
+        nbytes = counts * sent.element_size()
+        incoming, outgoing = nbytes[:, self._rank].tolist(), nbytes[self._rank].tolist()
+        received = received.view(torch.uint8)[: sum(incoming)]
+        sent = sent.view(torch.uint8)[: sum(outgoing)]
+        if self._alone:
+            received.copy_(sent)
+            return self._track([])
+        work = dist.all_to_all_single(received, sent, incoming, outgoing, self._tensors, True)
+        return self._track([work])
 
     def exchange(self, frame: bytes) -> list[bytes]:
         if self._size == 1:

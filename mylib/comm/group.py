@@ -16,7 +16,7 @@ from mylib.comm import order
 from mylib.comm.gloo import GlooTransport
 from mylib.comm.nccl import NcclTransport
 from mylib.comm.shm.transport import connect as connect_shared_memory
-from mylib.comm.transport import Consumer, Pending, Transport, Work
+from mylib.comm.transport import Consumer, Counts, Pending, Transport, Work
 from mylib.comm.watchdog import Watchdog
 from mylib.comm.world import TIMEOUT, Split, own_ranks
 from mylib.errors import OrderError, PeerError
@@ -94,6 +94,10 @@ class Group:
 
     def start_reduce_scatter(self, whole: Tensor, consume: Consumer) -> Work:
         work = self._guarded(lambda: self.transport.start_reduce_scatter(whole, consume))
+        return Pending(lambda: self._guarded(work.wait))
+
+    def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
+        work = self._guarded(lambda: self.transport.start_all_to_all(received, sent, counts))
         return Pending(lambda: self._guarded(work.wait))
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 POLL_SECONDS = 0.1
 
 Consumer = Callable[[Sequence[Tensor]], None]
+# The elements that each rank sends to each, as [sender, receiver]. Every rank has the same table.
+Counts = NDArray[np.int64]
 
 
 class Work(Protocol):
@@ -37,6 +41,9 @@ class Transport(Protocol):
         They are that slice of each rank's `whole`, in rank order, or else their sum, which
         overwrites `whole`. The call comes before `wait` ends, and they are valid only in it.
         """
+
+    def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
+        """Each tensor starts with a run for each rank, in rank order, and may be longer."""
 
     def exchange(self, frame: bytes) -> list[bytes]:
         """Gather equally long frames on the host, without waiting for any device."""

@@ -96,6 +96,10 @@ class LateTransport:
     def start_reduce_scatter(self, whole, consume):
         return self.lateness.work(lambda: self.real.start_reduce_scatter(whole, consume).wait())
 
+    def start_all_to_all(self, received, sent, counts):
+        received.fill_(torch.nan)
+        return self.lateness.work(lambda: self.real.start_all_to_all(received, sent, counts).wait())
+
 
 class LateCopier:
     def __init__(self, lateness):

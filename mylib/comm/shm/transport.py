@@ -13,13 +13,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 from mylib.comm.shm import sockets
 from mylib.comm.shm.arena import Arena, map_readable
-from mylib.comm.transport import POLL_SECONDS, Consumer, Pending, Transport, Work
+from mylib.comm.transport import POLL_SECONDS, Consumer, Counts, Pending, Transport, Work
 from mylib.processes import usable_cores
 
 _READY, _DONE, _FRAME = b"r", b"d", b"f"
@@ -40,6 +41,7 @@ class _Peer:
 class _Collective:
     sent: Tensor  # Held so that its memory outlives the peers' reads.
     read: Callable[[list[Tensor]], None]
+    nbytes: int  # Of the longest input of any rank.
 
 
 class SharedTransport:
@@ -83,6 +85,15 @@ class SharedTransport:
         ours = slice(self._rank * length, (self._rank + 1) * length)
         return self._start(whole, lambda wholes: consume([each[ours] for each in wholes]))
 
+    def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
+        starts, lengths = counts[:, : self._rank].sum(1).tolist(), counts[:, self._rank].tolist()
+
+        def read(inputs: list[Tensor]) -> None:
+            runs = map(Tensor.narrow, inputs, repeat(0), starts, lengths)
+            torch.cat([*runs], out=received[: sum(lengths)])
+
+        return self._start(sent, read, longest=int(counts.sum(1).max()))
+
     def exchange(self, frame: bytes) -> list[bytes]:
         frames = [b""] * self._size
         for start in range(0, len(frame), sockets.MAX_MESSAGE):
@@ -96,12 +107,12 @@ class SharedTransport:
     def close(self) -> None:
         self._sockets.close()
 
-    def _start(self, sent: Tensor, read: Callable[[list[Tensor]], None]) -> Work:
+    def _start(self, sent: Tensor, read: Callable[[list[Tensor]], None], longest: int = 0) -> Work:
         if self._peers:
             if self._arena.offset_of(sent) is None:
                 sent = self.allocate(sent.numel(), sent.dtype).copy_(sent)
             self._sockets.send(_READY + _OFFSET.pack(self._arena.offset_of(sent)))
-        collective = _Collective(sent, read)
+        collective = _Collective(sent, read, max(sent.numel(), longest) * sent.element_size())
         self._unread.append(collective)
         self._started += 1
         position = self._started
@@ -120,7 +131,7 @@ class SharedTransport:
             inputs = [collective.sent] * self._size
             for rank, peer in self._peers.items():
                 offset = peer.offsets.popleft()
-                raw = peer.memory[offset : offset + collective.sent.nbytes]
+                raw = peer.memory[offset : offset + collective.nbytes]
                 inputs[rank] = raw.view(collective.sent.dtype)
             collective.read(inputs)
             self._sockets.send(_DONE)
