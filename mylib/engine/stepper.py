@@ -112,7 +112,9 @@ class Stepper:
         # Now, while a lack of room for the state can't leave the weights half updated.
         self._train.zero.offloader.reload(*Kind)
         binding.refresh()
-        rate, loss = float(binding.optimizer.param_groups[0]["lr"]), self._train.summed_loss
+        # transformers' Adafactor has None, as it works out a rate for each parameter.
+        rate = float(binding.optimizer.param_groups[0].get("lr") or 0)
+        loss = self._train.summed_loss
         totals = step.reduce(self._train.zero, binding.members, label, loss, requests, rate)
         check_rates(totals.rates)
         return totals

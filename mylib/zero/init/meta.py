@@ -34,6 +34,8 @@ def materialize(model: nn.Module, optimizer: Optimizer | None, partitioner: Part
     walk = _Walk(partitioner)
     walk.visit(model, "", None)
     for group in optimizer.param_groups if optimizer else []:
+        for old in filter(lambda each: hasattr(each, "muon_num_heads"), group["params"]):
+            vars(walk.replacements.get(old, old))["muon_num_heads"] = old.muon_num_heads
         group["params"] = [walk.replacements.get(old, old) for old in group["params"]]
     # A parent's initializer may have filled what its child's did not.
     names = [

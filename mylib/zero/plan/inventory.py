@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,7 @@ def take_inventory(
     check_registered(optimizer, {id(parameter) for parameter in model.parameters()})
     groups = optimizer.param_groups if optimizer else []
     optimized = {id(parameter) for group in groups for parameter in group["params"]}
+    for_muon = {id(each) for group in groups if group.get("use_muon") for each in group["params"]}
     found, unit_of = units.assign_parameters(model, _unit_modules(model, zero))
     inventory = Inventory(found)
     named = inventory.unlisted(model)
@@ -67,6 +68,7 @@ def take_inventory(
         unit, compute_dtype = unit_of[id(parameter)], dtypes[id(parameter)]
         form = form_of(parameter, compute_dtype, zero.zero_quantized_nontrainable_weights)
         spec = ParameterSpec(name, parameter.shape, compute_dtype, unit, trained, form)
+        spec = replace(spec, use_muon=id(parameter) in for_muon)
         if trained:
             check_trainable(name, parameter.dtype if parameter.is_complex() else spec.dtype, form)
         if not parameter.is_complex():

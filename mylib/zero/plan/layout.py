@@ -30,6 +30,7 @@ class ParameterSpec:
     unit: int
     trained: bool  # At start-up, by the engine's optimizer. It only chooses the bucket.
     form: Form = Form.PLAIN
+    use_muon: bool = False  # Muon's matrices have buckets of their own, without Adam's moments.
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,9 @@ def lay_out(
 ) -> tuple[BucketLayout, ...]:
     """Pack the parameters from `start` on, by unit, dtype, trainability and form. None is split."""
     packs: list[list[Segment]] = []
-    filling: dict[tuple[int, torch.dtype, bool, Form], list[Segment]] = {}
+    filling: dict[tuple[int, torch.dtype, bool, Form, bool], list[Segment]] = {}
     for index, spec in enumerate(specs[start:], start):
-        kind = (spec.unit, spec.dtype, spec.trained, spec.form)
+        kind = (spec.unit, spec.dtype, spec.trained, spec.form, spec.use_muon)
         pack = filling.get(kind)
         offset = _round_up(_end(pack), PARAMETER_ALIGNMENT) if pack else 0
         # A bias may overfill its weight's bucket, rather than cost a collective of its own.
