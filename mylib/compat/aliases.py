@@ -88,6 +88,11 @@ MODULES: dict[str, dict[str, str]] = {
     "mylib.runtime.utils": {".utils": "see_memory_usage set_random_seed"},
     "mylib.runtime.zero": _ZERO,
     "mylib.runtime.zero.config": _OFFLOAD,
+    "mylib.runtime.zero.muon": {},
+    "mylib.runtime.zero.muon.muon_optimizer": {"mylib.optim.deepspeed": "MuonWithAuxAdam"},
+    "mylib.runtime.zero.muon.original_muon": {
+        "mylib.optim.deepspeed": "Muon MuonWithAuxAdam SingleDeviceMuon SingleDeviceMuonWithAuxAdam"
+    },
     "mylib.runtime.zero.offload_config": _OFFLOAD,
     "mylib.runtime.zero.partition_parameters": _ZERO,
     "mylib.utils": {

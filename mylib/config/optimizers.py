@@ -17,12 +17,10 @@ REFUSED_OPTIMIZERS = {
     "muadam": "Pass mup's optimizer to `initialize`.",
     "muadamw": "Pass mup's optimizer to `initialize`.",
     "musgd": "Pass mup's optimizer to `initialize`.",
-    "muon": "DeepSpeed's is Muon for matrices and Adam for the rest. Use `AdamW`.",
 }
 
 
-class _OptimizerParams(Block):
-    lr: float = key(1e-3, "Learning rate.", ge=0)
+class _CommonParams(Block):
     weight_decay: float = key(0.0, "Weight decay.", ge=0)
     maximize: bool = key(False, "Climb the loss instead of descending it.")
     max_grad_norm: float = refused(0.0, "Optimizers don't clip. Use `gradient_clipping`.")
@@ -30,6 +28,10 @@ class _OptimizerParams(Block):
     fp32_optimizer_states: bool = harmless(True, "Keep state in fp32. mylib always does.")
     foreach: bool | None = harmless(None, "Picks torch's implementation.")
     fused: bool | None = harmless(None, "Picks torch's implementation.")
+
+
+class _OptimizerParams(_CommonParams):
+    lr: float = key(1e-3, "Learning rate.", ge=0)
 
 
 class _MomentParams(_OptimizerParams):
@@ -60,6 +62,19 @@ class AdagradParams(_OptimizerParams):
     eps: float = key(1e-10, "Added to the denominator.", ge=0)
     lr_decay: float = key(0.0, "Decay of the learning rate.", ge=0)
     initial_accumulator_value: float = key(0.0, "What the sums start at.", ge=0)
+
+
+class MuonParams(_CommonParams):
+    lr: float | None = key(None, "Learning rate of both Muon and Adam.", ge=0)
+    muon_lr: float | None = key(None, "Muon's rate. By default, `lr`, or else 0.02.", ge=0)
+    adam_lr: float | None = key(None, "Adam's rate. By default, `lr`, or else 3e-4.", ge=0)
+    momentum: float = key(0.95, "Decay rate of Muon's momentum.", ge=0, lt=1)
+    ns_method: Literal["gram", "standard"] = key("gram", "Which Newton-Schulz iteration to use.")
+    per_head_muon: bool = key(False, "Orthogonalize each attention head on its own.")
+    betas: tuple[float, float] = key((0.9, 0.95), "Decay rates of Adam's two moments.")
+    eps: float = key(1e-10, "Added to Adam's denominator.", ge=0)
+    adam_w_mode: bool = key(True, "Decouple Adam's weight decay. Muon's always is.")
+    torch_adam: bool = harmless(False, "Picks Adam's implementation.")
 
 
 class _ScheduleParams(Block):
@@ -146,13 +161,14 @@ class Optimizer(Typed):
         "Lamb": LambParams,
         "Lion": LionParams,
         "Adagrad": AdagradParams,
+        "Muon": MuonParams,
     }
     OTHERS: ClassVar[str] = (
         "Adadelta Adafactor Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop SGD SparseAdam "
         + " ".join(REFUSED_OPTIMIZERS)
     )
 
-    type: str = key(..., "Adam, AdamW, Lamb, Lion, Adagrad, or a class in `torch.optim`.")
+    type: str = key(..., "Adam, AdamW, Lamb, Lion, Adagrad, Muon, or a class in `torch.optim`.")
     legacy_fusion: bool = harmless(False, "Picks one of DeepSpeed's fp16 wrappers.")
 
 

@@ -64,7 +64,7 @@ def initialize(
     if training_data is not None:
         loader = shard_dataset(training_data, resolved, topology.batch, collate_fn)
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
-    made = _make_optimizer(optimizer, resolved, parameters)
+    made = _make_optimizer(optimizer, resolved, parameters, model)
     scheduler = _make_scheduler(lr_scheduler, resolved, made)
     engine = DeepSpeedEngine(model, resolved, made, scheduler, loader)
     engine.collate_fn = collate_fn
@@ -154,9 +154,11 @@ def _make_deterministic() -> None:
     torch.backends.cudnn.benchmark = False
 
 
-def _make_optimizer(given: Any, config: ResolvedConfig, parameters: list[Any]) -> Optimizer | None:
+def _make_optimizer(
+    given: Any, config: ResolvedConfig, parameters: list[Any], model: nn.Module
+) -> Optimizer | None:
     if given is None:
-        return build_optimizer(config, parameters)
+        return build_optimizer(config, parameters, model)
     made = given(parameters) if callable(given) and not isinstance(given, Optimizer) else given
     if not isinstance(made, Optimizer):
         raise ConfigError(

@@ -111,7 +111,7 @@ class Accelerator(AcceleratorSaving, accelerate.Accelerator):
         for optimizer in optimizers:
             model = _trained_by(optimizer, models)
             config = self._resolve_config(model, objects)
-            wrapper = self.start_engine(model, config, _real_optimizer(optimizer, config))
+            wrapper = self.start_engine(model, config, _real_optimizer(optimizer, config, model))
             prepared = {id(model): wrapper.engine, id(optimizer): wrapper}
         for each, place in zip(objects, device_placement or [None] * len(objects), strict=True):
             if id(each) not in prepared:
@@ -324,8 +324,11 @@ def _trained_by(optimizer: Optimizer | DummyOptim, models: list[nn.Module]) -> n
     return chosen
 
 
-def _real_optimizer(given: Optimizer | DummyOptim, config: ResolvedConfig) -> Optimizer:
-    optimizer = given if isinstance(given, Optimizer) else build_optimizer(config, given.params)
-    if optimizer is None:
+def _real_optimizer(
+    given: Optimizer | DummyOptim, config: ResolvedConfig, model: nn.Module
+) -> Optimizer:
+    if isinstance(given, Optimizer):
+        return given
+    if (optimizer := build_optimizer(config, given.params, model)) is None:
         raise ConfigError("A DummyOptim was given, but the config has no optimizer block.")
     return optimizer

@@ -102,7 +102,7 @@ class TrainerMixin(TrainerSaving):
     def create_optimizer(self, *args: Any, **options: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
             trainable = [each for each in self.model.parameters() if each.requires_grad]
-            self.optimizer = build_optimizer(self._config(), trainable)
+            self.optimizer = build_optimizer(self._config(), trainable, self.model)
         return super().create_optimizer(*args, **options)
 
     @classmethod

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from mylib.errors import Unsupported
-from mylib.optim import fused
-from mylib.optim.fused_base import Params
+from mylib.optim import fused, muon
+from mylib.optim.fused_base import Group, Params
 
 Betas = tuple[float, float]
 
@@ -136,3 +136,31 @@ class FusedLamb(fused.FusedLamb):
             min_coeff=min_coeff,
             maximize=maximize,
         )
+
+
+class MuonWithAuxAdam(muon.Muon):
+    def __init__(
+        self,
+        param_groups: list[Group],
+        adam_optimizer: Any = None,
+        adam_optimizer_kwargs: Any = None,
+        adam_w_mode: bool = True,
+        fallback_to_inline: bool = False,
+    ) -> None:
+        if not all(isinstance(group, dict) and "use_muon" in group for group in param_groups):
+            raise ValueError(
+                f"{type(self).__name__} takes groups that each have use_muon, which is True for "
+                "Muon and False for Adam"
+            )
+        for group in param_groups:
+            if group["use_muon"]:  # DeepSpeed's order, by which its state dicts are numbered.
+                group["params"] = sorted(group["params"], key=lambda each: each.shape, reverse=True)
+        super().__init__(param_groups, adam_w_mode=adam_w_mode)
+
+
+class SingleDeviceMuonWithAuxAdam(muon.Muon):
+    def __init__(self, param_groups: list[Group]) -> None:
+        super().__init__(param_groups)
+
+
+Muon = SingleDeviceMuon = muon.Muon

@@ -5,27 +5,38 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from mylib.config import InvalidConfig, Problem, ResolvedConfig
-from mylib.config.optimizers import AdagradParams, AdamParams, LambParams, LionParams, Typed
+from mylib.config.optimizers import (
+    AdagradParams,
+    AdamParams,
+    LambParams,
+    LionParams,
+    MuonParams,
+    Typed,
+)
 from mylib.config.problems import did_you_mean
 from mylib.optim import deepspeed, schedules
 from mylib.optim.fused import FusedAdagrad
+from mylib.optim.muon_groups import muon_groups
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]]
 
 _COMMON = {"lr", "weight_decay", "maximize"}
 
 
-def build_optimizer(config: ResolvedConfig, params: Params) -> Optimizer | None:
-    """The config's optimizer over these parameters or groups, or None if it names none."""
+def build_optimizer(config: ResolvedConfig, params: Params, model: nn.Module) -> Optimizer | None:
+    """The config's optimizer over these of the model's parameters or groups, if it names one."""
     if (block := config.optimizer) is None:
         return None
     make: Callable[..., Optimizer]
     if name := block.canonical(block.type):
         given = block.PARAMS[name].model_validate(block.params)
         offloaded = config.zero_optimization.offload_optimizer.device != "none"
+        if isinstance(given, MuonParams):
+            params = muon_groups(model, params, given)
         make, arguments = _own_optimizer(name, given, offloaded)
     else:
         make, arguments = _torch_class("optimizer", block, torch.optim), block.params
@@ -52,6 +63,8 @@ def _own_optimizer(
     def arguments(*names: str) -> dict[str, Any]:
         return {key: given[key] for key in (*_COMMON, *names)}
 
+    if isinstance(given, MuonParams):  # Its other options are in its groups.
+        return deepspeed.MuonWithAuxAdam, {"adam_w_mode": given.adam_w_mode}
     if isinstance(given, LambParams):
         names = "betas", "eps", "bias_correction", "max_coeff", "min_coeff"
         return deepspeed.FusedLamb, arguments(*names)

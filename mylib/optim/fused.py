@@ -157,6 +157,8 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Group) -> ops.Rule | None:
         return _adam(group, decoupled, bias_correction=True)
     if kind is torch.optim.Adagrad:
         return _adagrad(group)
+    if kind is getattr(torch.optim, "Muon", None):
+        return ops.MuonMomentum(float(group["momentum"]), group["nesterov"])
     return None
 
 

@@ -153,7 +153,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 _update_uncompiled = never_compiled(
-    FusedOptimizer._update,
+    lambda optimizer: optimizer._update(),
     "its kernels get bare addresses, whose tensors a compiled step would see no need to keep",
 )
 

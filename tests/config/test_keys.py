@@ -81,14 +81,14 @@ def test_a_key_in_the_wrong_block_is_told_where_it_goes():
     mistakes = {
         "lr": 0.1,
         "loss_scale": 0,
-        "optimizer": {"type": "SGD", "weight_decay": 0.1, "momentum": 0.9},
+        "optimizer": {"type": "SGD", "weight_decay": 0.1, "dampening": 0.9},
         "scheduler": {"type": "WarmupLR", "warmup_num_steps": 5},
     }
     assert problems(lambda: Config.load(mistakes)) == {
         "lr": "unknown key; did you mean optimizer.params.lr?",
         "loss_scale": "unknown key; did you mean fp16.loss_scale?",
         "optimizer.weight_decay": "unknown key; did you mean optimizer.params.weight_decay?",
-        "optimizer.momentum": "unknown key; the arguments of the class go inside optimizer.params",
+        "optimizer.dampening": "unknown key; the arguments of the class go inside optimizer.params",
         "scheduler.warmup_num_steps": (
             "unknown key; did you mean scheduler.params.warmup_num_steps?"
         ),

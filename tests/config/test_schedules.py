@@ -37,7 +37,7 @@ def resolved(**blocks):
 
 def optimizer_of(kind, **params):
     config = resolved(optimizer={"type": kind, "params": params})
-    return build_optimizer(config, [torch.nn.Parameter(torch.ones(2))])
+    return build_optimizer(config, [torch.nn.Parameter(torch.ones(2))], torch.nn.Module())
 
 
 def schedule_of(kind, params):
@@ -133,7 +133,7 @@ def test_an_offloaded_optimizer_has_deepspeeds_class_and_the_same_options(kind, 
         optimizer={"type": kind, "params": params},
         zero_optimization={"stage": 1, "offload_optimizer": {"device": "cpu"}},
     )
-    optimizer = build_optimizer(config, [torch.nn.Parameter(torch.ones(2))])
+    optimizer = build_optimizer(config, [torch.nn.Parameter(torch.ones(2))], torch.nn.Module())
     assert type(optimizer) is made
     assert optimizer.defaults == optimizer_of(kind, **params).defaults
     assert optimizer.defaults["maximize"]

@@ -162,6 +162,16 @@ def test_the_plain_loop_gives_plain_torchs_weights(page, on_ranks):
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
 
 
+@example_of("docs/optimizers.md")
+def test_muon_takes_the_matrices_and_lowers_the_loss(page, on_ranks):
+    def look(names):
+        return [list(names["optimizer"].state[each]) for each in names["model"][0].parameters()]
+
+    for keys, losses in on_ranks(page, lambda names: (look(names), names["losses"])):
+        assert keys == [["step", "momentum_buffer"], ["step", "exp_avg", "exp_avg_sq"]]
+        assert losses[-1] < losses[0] / 2
+
+
 @example_of("docs/models.md")
 def test_an_edit_of_the_gathered_weights_is_kept(page, on_ranks):
     weights = on_ranks(page, lambda names: names["engine"].full_state_dict())[0]

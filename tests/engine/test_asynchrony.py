@@ -12,6 +12,7 @@ from tests.engine.harness import Job, adamw, assert_same, inputs, lamb, sized_fo
 from tests.engine.late import ZERO, running_late
 from tests.engine.test_frozen_weights import KEY, rounded
 from tests.engine.test_placement import Wide, offloaded
+from tests.engine.test_whole_matrices import Preconditioned
 
 pytestmark = pytest.mark.cpu
 
@@ -22,6 +23,7 @@ CASES = [
     CLIPS_ITSELF := (2, adamw, "none", "none"),
     (2, lamb, "none", "none"),
     (2, adamw, "cpu", "none"),
+    (0, Preconditioned, "none", "none"),  # Muon goes to its owners by the same calls.
     (3, adamw, "none", "none"),
     (3, adamw, "cpu", "cpu"),
     (3, adamw, "none", "cpu"),
@@ -82,7 +84,11 @@ def train_late(case, folder, removed=None):
                 torch.nn.utils.clip_grad_norm_(engine.parameters(), job.clipping)
                 engine.max_grad_norm = 0
             engine.step()
-        return engine.full_state_dict(), lateness.sites
+        weights = engine.full_state_dict()
+        # A rank that doesn't own a parameter has a copy of this state, which no update reads.
+        sides = [side for each in engine.optimizer.state.values() for side in each.get("sides", ())]
+        assert all(side.isfinite().all() for side in sides)
+        return weights, lateness.sites
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case[0] == 3])

@@ -78,14 +78,10 @@ class ClipsEachTensor(RowWise):
             each.data -= 0.1 * each.grad * (10 / each.grad.norm()).clamp(max=1)
 
 
-@pytest.mark.parametrize("name", ["RowWise", "Counting", "ClipsEachTensor", "Adafactor"])
-def test_an_optimizer_that_needs_whole_parameters_is_refused(ranks, name):
-    make = {"RowWise": RowWise, "Counting": partial(Counting, lr=0.1)}.get(name)
-    make = ClipsEachTensor if name == "ClipsEachTensor" else make
-    make = make or getattr(optim, name, None) or pytest.skip(f"this torch has no {name}")
-    job = Job(Stack, optimizer=lambda model: make(model.parameters()))
+def test_an_optimizer_with_one_counter_for_all_parameters_is_refused(ranks):
+    job = Job(Stack, optimizer=lambda model: Counting(model.parameters(), lr=0.1))
     [error] = ranks(1, error_of, partial(job.start, 1))
-    assert error.startswith("ConfigError") and f"{name} needs whole" in error
+    assert error.startswith("ConfigError: Counting") and "keeps 'count'" in error
 
 
 def test_an_optimizer_that_cannot_step_at_all_is_not_said_to_need_whole_parameters(ranks):
@@ -110,16 +106,19 @@ class ReadsAFactor(RowWise):
                 each.data -= group["lr"] * getattr(each, "factor", 1) * each.grad
 
 
-def test_an_optimizer_that_would_miss_something_on_pieces_is_refused(ranks):
-    def start(make, **labels):
-        model = Stack()
-        vars(model.head.weight).update(labels)
-        job = Job(Stack, optimizer=lambda model: make(model.parameters()))
-        return error_of(lambda: job.start(1, model))
+def test_a_wrapper_is_refused(ranks):
+    job = Job(Stack, optimizer=lambda model: Wrapper(model.parameters()))
+    assert "its own SGD" in ranks(1, error_of, partial(job.start, 1))[0]
 
-    assert "its own SGD" in ranks(1, start, Wrapper)[0]
-    assert "reads attributes" in ranks(1, start, ReadsAFactor, factor=3)[0]
-    assert ranks(1, start, ReadsAFactor, unread=3) == ["no error"]
+
+def test_an_optimizer_finds_the_attributes_of_its_parameters(ranks):
+    def labelled():
+        model = Stack()
+        model.head.weight.factor = 3
+        return model
+
+    job = Job(labelled, optimizer=lambda model: ReadsAFactor(model.parameters()))
+    check_parity(ranks, job, stages=[1, 3])
 
 
 def test_the_optimizers_zero_grad_drops_a_bad_batch(ranks):

@@ -84,7 +84,7 @@ def profile(shape, ranks, zero, plain=False, **config):
     """Of start-up and of a settled step, and the buckets' layouts."""
     zero = zero | {"stage3_prefetch_bucket_size": 50_000_000 // shape.shrink**2}
     config |= {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
-    config |= {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+    config = {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}} | config
     tokens = torch.zeros(1, dtype=torch.long)
 
     def plain_step():

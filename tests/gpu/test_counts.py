@@ -94,6 +94,16 @@ def test_a_plain_loop_with_torchs_clipping_adds_one_small_gather_and_no_wait(pro
     assert plain.host_waits.total() == 1
 
 
+def test_muon_adds_two_all_to_alls_for_each_round_and_no_wait(profile):
+    # Nothing arrives from the imaginary ranks, so a rate of 0 keeps the weights finite.
+    muon = {"type": "Muon", "params": {"lr": 0.0}}
+    _, step, layouts = profile("7B", 8, {"stage": 3}, optimizer=muon)
+    methods = [call.method for call in step.collectives]
+    assert 0 < methods.count("all_to_all_single") <= 2 * scale.SHAPES["7B"].layers
+    assert step.bytes_of("all_to_all_single") < 2.5 * BF16 * sum(e.numel for e in layouts) / 8
+    assert step.host_waits.total() == 1
+
+
 def test_weights_on_disk_are_read_a_unit_before_they_are_prefetched(profile, tmp_path):
     disk = {"device": "nvme", "nvme_path": str(tmp_path)}
     _, step, layouts = profile("7B", 8, {"stage": 3, "offload_param": disk})

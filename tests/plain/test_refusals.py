@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.devices import DEVICE
 from tests.engine.harness import STAGES, Stack, error_of
+from tests.engine.test_whole_matrices import Prodigal
 from tests.plain.habits import Lookahead, RowWise, train
 from tests.plain.script import Script, Setup, check, refusal_of
 
@@ -277,6 +278,10 @@ class ClipsLater(RowWise):
             each.data -= 0.1 * each.grad / (each.grad.norm() if state["step"] > 3 else 1)
 
 
+class AsksForWholeParameters(ClipsLater):
+    needs_whole_parameters = True
+
+
 def test_optimizers_that_cannot_be_sharded(ranks):
     def error(make, precision="fp32", is_second=False):
         def run():
@@ -289,7 +294,8 @@ def test_optimizers_that_cannot_be_sharded(ranks):
         return ranks(1, error_of, run)[0]
 
     assert "it takes the linalg_vector_norm of a tensor" in error(ClipsLater)
-    assert "RowWise needs whole ones" in error(RowWise, "bf16", is_second=True)
+    assert error(AsksForWholeParameters) == "no error"
+    assert "Prodigal ties the parameters" in error(Prodigal, "bf16", is_second=True)
     wrapper = error(lambda parameters: Lookahead(torch.optim.SGD(parameters, lr=0.1)))
     assert "Give initialize that one, and go on calling the Lookahead" in wrapper
 

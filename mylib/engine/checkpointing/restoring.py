@@ -169,9 +169,22 @@ class Restoration:
             findings = _listed(
                 "not trained when it was saved", thawed if self._wanted.strict else []
             )
+            findings += _listed("in another kind of group", self._without_their_arrays(saved))
         if findings:
             cure = "With load_optimizer_states=False, the rest is loaded."
             raise self._refusal("optimizer", findings, cure)
+
+    def _without_their_arrays(self, saved: dict[str, Any]) -> list[str]:
+        """Such as a matrix that was Muon's when it was saved, and is Adam's now."""
+        binding = self._train.zero.binding
+        needs = dict(enumerate(binding.state.keys_of if binding else ()))
+        return [
+            f"{name} has no {key}"
+            for index, name in self._with_state(saved).items()
+            for key in needs.get(index, ())
+            if saved["scalars"][name]["step"] and self._train.zero.specs[index].shape.numel()
+            if name not in self._reader.tensors.get(stored_key(key), ())
+        ]
 
     def _check_scheduler(self, saved: dict[str, Any] | None) -> None:
         ours = type(self._train.lr_scheduler).__name__

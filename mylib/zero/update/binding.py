@@ -23,8 +23,11 @@ from mylib.zero.update.bit_widths import announce_substitution, check_bit_widths
 from mylib.zero.update.elementwise import ElementwiseUpdater
 from mylib.zero.update.fused import FusedUpdater, rules_of
 from mylib.zero.update.lamb import LambUpdater
+from mylib.zero.update.muon import MuonUpdater
+from mylib.zero.update.probe import NotElementwise
 from mylib.zero.update.stand_ins import as_core
 from mylib.zero.update.updater import Updater, plain_numbers
+from mylib.zero.update.whole_matrix import WholeMatrixUpdater
 from mylib.zero.views.optimizer_state import OptimizerState
 from mylib.zero.views.source import ShardDirectory
 from mylib.zero.views.tensor import ShardedTensor
@@ -59,6 +62,7 @@ class OptimizerBinding:
         self._loading: dict[Tensor, dict[str, Any]] = {}
         self._updater = self._choose_updater()
         self.follow_groups()
+        self._list_keys()
 
     def attach(self) -> None:
         optimizer = self.optimizer
@@ -79,6 +83,7 @@ class OptimizerBinding:
             self.state.scalars |= {index: self.scalars(index) for index in self.state.shown}
             self._updater, is_outdated = self._choose_updater(), True
         self.follow_groups()
+        self._list_keys()
         changed = self.state.changed(np.flatnonzero(self.members).tolist())
         for index in filter(self._is_frozen_and_blank, list(changed)):
             changed.remove(index)
@@ -87,9 +92,8 @@ class OptimizerBinding:
         for index in changed:
             entry = self.optimizer.state.get(self._inventory.parameters[index], {})
             low_bit.check_entry(self.optimizer, entry)
-            group = self.group_of[index]
-            keys = self._updater.array_keys[group], self._updater.scalar_keys[group]
-            if self.state.take_in(index, *keys):
+            keys = self._arrays_of(index), self._updater.scalar_keys[self.group_of[index]]
+            if self.state.take_in(index, *keys) or (entry and self._steps_whole_matrices):
                 self._show(index)
         for index in list(self.state.shown) if is_outdated else ():
             if self.members[index]:
@@ -147,7 +151,7 @@ class OptimizerBinding:
 
     def array_of(self, index: int, key: str) -> Tensor | None:
         """One of a trained parameter's arrays, even before its first step."""
-        if not self.trained()[index]:
+        if not self.trained()[index] or key not in self.state.keys_of[index]:
             return None
         if index not in self.state.shown:
             group = self.group_of[index]
@@ -161,8 +165,10 @@ class OptimizerBinding:
         return array
 
     def scalars(self, index: int) -> dict[str, Any]:
-        """A parameter's "step" and other single numbers, for a checkpoint."""
+        """For a checkpoint: a parameter's "step" and other numbers, and any choice of arrays."""
         numbers = plain_numbers(self.state.scalars.get(index, {}))
+        if self._steps_whole_matrices and index in self.state.shown:
+            numbers["arrays"] = list(self.state.shown[index])
         is_counted_here = isinstance(self._updater, FusedUpdater) or "step" not in numbers
         return numbers | {
             "step": int(self.state.steps[index] if is_counted_here else numbers["step"])
@@ -173,13 +179,18 @@ class OptimizerBinding:
         entry = self.optimizer.state.get(self._inventory.parameters[index]) or {}
         shown = self.state.shown.get(index, {})
         return {
-            key: value for key, value in entry.items() if key not in shown and value is not None
+            key: value
+            for key, value in entry.items()
+            if key not in shown and (value is not None or self._steps_whole_matrices)
         }
 
     def load(self, index: int, scalars: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         """Call when a checkpoint has filled the parameter's arrays."""
         self.state.steps[index], self.state.scalars[index] = scalars["step"], dict(scalars)
-        if scalars["step"]:
+        if "arrays" in scalars:
+            self.state.hide(index)
+            self.state.show(index, scalars["arrays"], {})
+        elif scalars["step"]:
             self._show(index)
         else:
             self.state.hide(index)
@@ -197,12 +208,24 @@ class OptimizerBinding:
             self._handles.pop().remove()
         self.state.leave_device()
 
+    @property
+    def _steps_whole_matrices(self) -> bool:
+        """If so, an entry holds the optimizer's own values too, beside those that are shown."""
+        return isinstance(self._updater, WholeMatrixUpdater)
+
     def _choose_updater(self) -> Updater:
         core = as_core(self.optimizer)
         check_bit_widths(core, self._settings)
         rules, parts = rules_of(core), (core, self.state, self._tiler)
+        for_owners = self._group, self._inventory, self._settings.bucket_numel
+        updater: Updater
         if None in rules:
-            updater: Updater = ElementwiseUpdater(*parts)
+            try:
+                updater = ElementwiseUpdater(*parts)
+            except NotElementwise:
+                updater = WholeMatrixUpdater(*parts, *for_owners)
+        elif any(isinstance(rule, ops.MuonMomentum) for rule in rules):
+            updater = MuonUpdater(*parts, *for_owners)
         elif isinstance(rules[0], ops.Lamb):
             updater = LambUpdater(*parts, self._group)
         else:
@@ -212,6 +235,16 @@ class OptimizerBinding:
         self.state.curves |= state_curves(core, self.state.keys, self._settings)
         return updater
 
+    def _list_keys(self) -> None:
+        by_group = [*self._updater.array_keys, ()]  # The last is for -1, which is no group.
+        self.state.keys_of = [by_group[group] for group in self.group_of.tolist()]
+
+    def _arrays_of(self, index: int) -> tuple[str, ...]:
+        updater, group = self._updater, int(self.group_of[index])
+        if isinstance(updater, WholeMatrixUpdater):
+            return updater.arrays_of(index, group)
+        return updater.array_keys[group]
+
     def _is_frozen_and_blank(self, index: int) -> bool:
         """torch's Adagrad makes state for every parameter, which a frozen one has no use for."""
         parameter = self._inventory.parameters[index]
@@ -220,9 +253,8 @@ class OptimizerBinding:
         return float(self.optimizer.state[parameter].get("step", 1)) == 0
 
     def _show(self, index: int) -> None:
-        group = self.group_of[index]
-        scalars = self._updater.scalars_of(index, group)
-        self.state.show(index, self._updater.array_keys[group], scalars)
+        scalars = self._updater.scalars_of(index, self.group_of[index])
+        self.state.show(index, self._arrays_of(index), scalars)
 
     def _begin_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """torch would round the state to the compute dtype, and put it all on the device."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from mylib.errors import MylibError
 from mylib.zero.storage.shard import GRAD, MASTER, Shard
 from mylib.zero.storage.tiles import Tile, Tiler
-from mylib.zero.update.probe import probe, step_pieces
+from mylib.zero.update.probe import probe, step_pieces, watching
 from mylib.zero.update.updater import Groups, Updater, shows_edits
 from mylib.zero.views.optimizer_state import Entry, OptimizerState
 
@@ -73,7 +73,8 @@ class ElementwiseUpdater(Updater):
             # Given no state, the optimizer makes its own first values, which need not be zeros.
             state = old | arrays if index in self._state.shown else {}
             calls.append((self._optimizer.param_groups[groups[index]], weights, state))
-        states = step_pieces(self._optimizer, calls)[1] if calls else []
+        with watching(self._optimizer, on_pieces=True):
+            states = step_pieces(self._optimizer, calls) if calls else []
         scalars = {}
         for (index, (_, arrays)), state in zip(pieces.items(), states, strict=True):
             known = self.scalar_keys[groups[index]]

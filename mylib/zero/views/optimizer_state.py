@@ -41,6 +41,7 @@ class OptimizerState:
     ) -> None:
         self.keys: tuple[str, ...] = ()
         self.curves: dict[str, Curve] = {}  # Of the keys that are kept in 8 bits.
+        self.keys_of: Sequence[tuple[str, ...]] = ()  # Those that each parameter's group needs.
         self.shards: dict[Shard, Shard] = {}  # Each that has arrays here, and the same with them.
         self.steps = np.zeros(0, dtype=np.float32)  # The entries' "step" may be views of this.
         self.scalars: dict[int, Entry] = {}  # Any other numbers, by parameter.
@@ -57,7 +58,11 @@ class OptimizerState:
 
     @property
     def bytes_per_element(self) -> float:
-        return sum(BLOCK_BYTES / BLOCK if key in self.curves else 4 for key in self.keys)
+        """On average over the parameters that need any arrays."""
+        widths = {key: BLOCK_BYTES / BLOCK if key in self.curves else 4 for key in self.keys}
+        pairs = zip(self._directory.specs, self.keys_of, strict=True)
+        needs = [(s.shape.numel(), sum(widths[key] for key in keys)) for s, keys in pairs if keys]
+        return sum(numel * width for numel, width in needs) / max(1, sum(n for n, _ in needs))
 
     def reserve(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
@@ -67,7 +72,10 @@ class OptimizerState:
                 )
                 self._shard_of |= dict.fromkeys(shard.members, self.shards[shard])
         wanted = [
-            (s, key) for s, own in self._arrays.items() for key in self.keys if key not in own
+            (shard, key)
+            for shard, own in self._arrays.items()
+            for key in self.keys
+            if key not in own and any(key in self.keys_of[index] for index in shard.members)
         ]
         shapes = [
             (encoded_bytes(shard.numel), torch.uint8)
