@@ -17,6 +17,11 @@ MYLIB_INLINE V magnitude(V value) {
   return float_of(bits_of(value) & 0x7fffffffu);
 }
 
+template <class V>
+MYLIB_INLINE V with_sign_of(V other, V positive) {
+  return float_of(bits_of(positive) | (bits_of(other) & 0x80000000u));
+}
+
 // 32 random bits that depend only on the counter, so no element's depend on who computes them.
 template <class B>
 MYLIB_INLINE B noise_of(B counter) {
@@ -40,9 +45,8 @@ struct Curve {
 
   template <class V>
   MYLIB_INLINE static V root_of(V value) {
-    value = magnitude(value);
-    if constexpr (kPower >= 2) value = root(value);
-    if constexpr (kPower == 4) value = root(value);
+    if constexpr (kPower == 2) return with_sign_of(value, root(magnitude(value)));
+    if constexpr (kPower == 4) return root(root(magnitude(value)));
     return value;
   }
 
@@ -66,14 +70,15 @@ struct Curve {
 
   // It rounds up if the value is more than `threshold` of the way to the next code's.
   template <class V>
-  MYLIB_INLINE static auto code_of(V value, V value_root, float inverse_scale, V threshold) {
-    const V zero{}, last = zero + (kLevels - 1), exact = value_root * inverse_scale;
+  MYLIB_INLINE static auto code_of(V value_root, float inverse_scale, V threshold) {
+    const V zero{}, last = zero + (kLevels - 1);
+    const V exact = (kIsSecondMoment ? value_root : magnitude(value_root)) * inverse_scale;
     const V low = from_integer(to_integer(exact < last ? exact : last)), high = low + 1;
     const V midway = raised(low) + (raised(high) - raised(low)) * threshold;
     const V level = raised(exact) > midway ? high : low;
     // Adam divides by the second moment, so one that isn't zero must never become zero.
     if constexpr (kIsSecondMoment) return to_integer((low == zero) & (exact > zero) ? high : level);
-    return to_integer(value < zero ? -level : level);
+    return to_integer(with_sign_of(value_root, level));
   }
 };
 

@@ -3,7 +3,8 @@
 // Beside what kernels.h lists, a platform defines these before it includes this file:
 //   Vec, Bits                   kLanes floats, and as many 32-bit integers
 //   kParts                      how many vectors of one block a thread holds
-//   for_each_block(range, body) calls body(at), `at` being the Lanes of the thread's first vector
+//   kMostBlocks                 how many blocks it works on at once
+//   for_each_run(range, body)   calls body(index, blocks), with the index of the thread's first lane
 //   lanewise(function, ...)     applies one of codec.h's functions to vectors
 //   largest_in_block(Bits)      the maximum over the lanes, and over the block's threads
 #pragma once
@@ -14,11 +15,21 @@
 namespace mylib {
 namespace {
 
-template <class Body>
-MYLIB_INLINE void for_each_part(Lanes first, Body body) {
-#pragma GCC unroll 4
-  for (int part = 0; part < kParts; ++part) body(Lanes{first.index + part * kLanes}, part);
-}
+constexpr int kMostVectors = kMostBlocks * kParts;
+
+// A few blocks. Each phase goes through all of them before the next begins, as one block's phases
+// are a single chain of dependent instructions, in which a CPU would mostly wait.
+struct Run {
+  int64 index;
+  uint32 blocks;
+
+  MYLIB_INLINE Lanes lanes(uint32 vector) const { return {index + vector * kLanes}; }
+
+  template <class Body>
+  MYLIB_INLINE void for_each_vector(Body body) const {
+    for (uint32 vector = 0; vector < blocks * kParts; ++vector) body(lanes(vector), vector);
+  }
+};
 
 // Passing over the earlier blocks' scales leaves an element's code at the element's own index.
 MYLIB_INLINE char* codes_of(void* blocks, Lanes at) {
@@ -37,29 +48,36 @@ MYLIB_INLINE Vec load_encoded(Lanes at, void* blocks) {
   return lanewise(decode, at.load_bytes(codes_of(blocks, at)));
 }
 
+template <class Curve>
+MYLIB_INLINE Vec roots_of(Vec values) {
+  return lanewise([](auto value) MYLIB_LOOP { return Curve::root_of(value); }, values);
+}
+
 // 16 bits of the noise, from `kShift` on, decide how each value rounds.
 template <class Curve, int kShift>
-MYLIB_INLINE void store_encoded(Lanes first, const Vec* values, const Bits* noise, void* blocks) {
-  Vec roots[kParts];
-  Bits largest{};
-  const auto root_of = [](auto value) MYLIB_LOOP { return Curve::root_of(value); };
+MYLIB_INLINE void store_encoded(Run run, const Vec* roots, const Bits* noise, void* blocks) {
+  float inverses[kMostBlocks];
   const auto larger = [](auto most, auto value) MYLIB_LOOP {
-    return bits_of(value) > most ? bits_of(value) : most;
+    const auto bits = bits_of(magnitude(value));
+    return bits > most ? bits : most;
   };
-  for_each_part(first, [&](Lanes, int part) MYLIB_LOOP {
-    roots[part] = lanewise(root_of, values[part]);
-    largest = lanewise(larger, largest, roots[part]);
+  for (uint32 block = 0; block < run.blocks; ++block) {
+    Bits largest{};
+    for (int part = 0; part < kParts; ++part) {
+      largest = lanewise(larger, largest, roots[block * kParts + part]);
+    }
+    const uint16 scale = Curve::scale_for(largest_in_block(largest));
+    scale_of(blocks, run.lanes(block * kParts)) = scale;
+    inverses[block] = 1 / mylib::from_bfloat16(scale);
+  }
+
+  run.for_each_vector([&](Lanes at, uint32 i) MYLIB_LOOP {
+    const auto encode = [&](auto value_root, auto bits) MYLIB_LOOP {
+      const auto threshold = from_integer(bits >> kShift & 0xffffu) * 0x1p-16f;
+      return Curve::code_of(value_root, inverses[i / kParts], threshold);
+    };
+    at.store_bytes(lanewise(encode, roots[i], noise[i]), codes_of(blocks, at));
   });
-  const uint16 scale = Curve::scale_for(largest_in_block(largest));
-  const float inverse = 1 / mylib::from_bfloat16(scale);
-  const auto encode = [&](auto value, auto value_root, auto bits) MYLIB_LOOP {
-    const auto threshold = from_integer(bits >> kShift & 0xffffu) * 0x1p-16f;
-    return Curve::code_of(value, value_root, inverse, threshold);
-  };
-  for_each_part(first, [&](Lanes at, int part) MYLIB_LOOP {
-    at.store_bytes(lanewise(encode, values[part], roots[part], noise[part]), codes_of(blocks, at));
-  });
-  scale_of(blocks, first) = scale;
 }
 
 MYLIB_INLINE Vec load_compact_weight(Lanes at, const Span& span) {
@@ -98,26 +116,32 @@ MYLIB_INLINE void process(const CompactUpdate<Rule>& args, int64 chunk) {
   const Rule rule = args.rule;
   const uint32 origin = args.seed + span.origin;
   const auto draw = [&](auto index) MYLIB_LOOP { return noise_of(index + origin); };
-  for_each_block(elements_of(chunk, span), [&](Lanes block) MYLIB_LOOP {
-    Vec first[kParts] = {}, second[kParts] = {};
-    Bits noise[kParts];
-    for_each_part(block, [&](Lanes at, int part) MYLIB_LOOP {
+  for_each_run(elements_of(chunk, span), [&](int64 index, uint32 blocks) MYLIB_LOOP {
+    const Run run{index, blocks};
+    Vec weights[kMostVectors], first[kMostVectors], second[kMostVectors];
+    Bits noise[kMostVectors];
+    run.for_each_vector([&](Lanes at, uint32 i) MYLIB_LOOP {
       if (span.is_encoded) {
-        if (Rule::kStates > 0) first[part] = load_encoded<FirstMoment>(at, span.first_state);
-        if (Rule::kStates > 1) second[part] = load_encoded<SecondMoment>(at, span.second_state);
+        if (Rule::kStates > 0) first[i] = load_encoded<FirstMoment>(at, span.first_state);
+        if (Rule::kStates > 1) second[i] = load_encoded<SecondMoment>(at, span.second_state);
       } else {
-        load_state<Rule>(at, span, first[part], second[part]);
+        load_state<Rule>(at, span, first[i], second[i]);
       }
       const Vec grad = at.load(span.grad, span.grad_dtype) * rule.grad_scale;
-      const Vec weight = step(rule, load_compact_weight(at, span), grad, first[part], second[part]);
-      noise[part] = lanewise(draw, at.indices());
-      store_compact_weight(at, weight, noise[part], span);
-      if (!span.is_encoded) store_state<Rule>(at, span, first[part], second[part]);
+      weights[i] = step(rule, load_compact_weight(at, span), grad, first[i], second[i]);
+    });
+    // The slow roots go beside the integer work, which a CPU does on other units meanwhile.
+    run.for_each_vector([&](Lanes at, uint32 i) MYLIB_LOOP {
+      noise[i] = lanewise(draw, at.indices());
+      store_compact_weight(at, weights[i], noise[i], span);
+      if (!span.is_encoded) return store_state<Rule>(at, span, first[i], second[i]);
+      if (Rule::kStates > 0) first[i] = roots_of<FirstMoment>(first[i]);
+      if (Rule::kStates > 1) second[i] = roots_of<SecondMoment>(second[i]);
     });
     if (!span.is_encoded) return;
     // The three roundings share the noise, but not the bits that matter most to each.
-    if (Rule::kStates > 0) store_encoded<FirstMoment, 8>(block, first, noise, span.first_state);
-    if (Rule::kStates > 1) store_encoded<SecondMoment, 16>(block, second, noise, span.second_state);
+    if (Rule::kStates > 0) store_encoded<FirstMoment, 8>(run, first, noise, span.first_state);
+    if (Rule::kStates > 1) store_encoded<SecondMoment, 16>(run, second, noise, span.second_state);
   });
 }
 
@@ -133,18 +157,19 @@ struct Convert {
 template <class Curve, bool kEncodes>
 MYLIB_INLINE void convert(const Convert<kEncodes> args, Range range) {
   const auto to_nearest = [](auto bits) MYLIB_LOOP { return bits + 0x8000u; };
-  for_each_block(range, [&](Lanes block) MYLIB_LOOP {
-    Vec values[kParts];
-    Bits halves[kParts];
-    for_each_part(block, [&](Lanes at, int part) MYLIB_LOOP {
+  for_each_run(range, [&](int64 index, uint32 blocks) MYLIB_LOOP {
+    const Run run{index, blocks};
+    Vec roots[kMostVectors];
+    Bits halves[kMostVectors];
+    run.for_each_vector([&](Lanes at, uint32 i) MYLIB_LOOP {
       if constexpr (kEncodes) {
-        values[part] = at.load(args.values, args.dtype);
-        halves[part] = lanewise(to_nearest, Bits{});
+        roots[i] = roots_of<Curve>(at.load(args.values, args.dtype));
+        halves[i] = lanewise(to_nearest, Bits{});
       } else {
         at.store(load_encoded<Curve>(at, args.blocks), args.values, args.dtype);
       }
     });
-    if constexpr (kEncodes) store_encoded<Curve, 0>(block, values, halves, args.blocks);
+    if constexpr (kEncodes) store_encoded<Curve, 0>(run, roots, halves, args.blocks);
   });
 }
 

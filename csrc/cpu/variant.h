@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
 constexpr int kParts = kBlock / kLanes;
+constexpr int kMostBlocks = 16;  // Their values stay in the first-level cache.
 // A core's own prefetchers stop at each page, and keep too few lines in flight to fill the bus.
 constexpr int64 kPrefetchElements = 1024;
 
@@ -96,8 +97,11 @@ MYLIB_INLINE void for_each(Range range, Body body) {
 }
 
 template <class Body>
-MYLIB_INLINE void for_each_block(Range range, Body body) {
-  for (int64 index = range.begin; index < range.end; index += kBlock) body(Lanes{index});
+MYLIB_INLINE void for_each_run(Range range, Body body) {
+  for (int64 index = range.begin; index < range.end; index += kMostBlocks * kBlock) {
+    const int64 left = (range.end - index) / kBlock;
+    body(index, uint32(left < kMostBlocks ? left : kMostBlocks));
+  }
 }
 
 // The compiler's own operators work on whole vectors.

@@ -13,6 +13,7 @@ constexpr int kThreads = 256;  // in a block; mylib/ops/gpu.py launches as many
 constexpr int kNarrowestWarp = 32;
 constexpr int kLanes = 4;
 constexpr int kParts = 1;  // A block of the codec is shared by eight neighbouring threads.
+constexpr int kMostBlocks = 1;
 
 struct alignas(16) Vec {
   float x, y, z, w;
@@ -146,9 +147,9 @@ MYLIB_INLINE void for_each(Range range, Body body) {
 }
 
 template <class Body>
-MYLIB_INLINE void for_each_block(Range range, Body body) {
+MYLIB_INLINE void for_each_run(Range range, Body body) {
   const int64 first = range.begin + threadIdx.x * kLanes;
-  for (int64 index = first; index < range.end; index += kThreads * kLanes) body(Lanes{index});
+  for (int64 index = first; index < range.end; index += kThreads * kLanes) body(index, 1);
 }
 
 // The eight threads of a block of the codec call this together. The rest of their warp need not.
