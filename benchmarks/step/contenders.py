@@ -162,6 +162,12 @@ def _engine(
     return micro_step
 
 
+def _fewer_bits(model: nn.Module, workload: Workload, *, zero: dict[str, Any]) -> MicroStep:
+    master = 24 if workload.precision == "bf16" else 32
+    bits = {"optimizer_state_bits": 8, "master_weight_bits": master}
+    return _engine(model, workload, library="mylib", zero=zero | bits)
+
+
 def _plain_loop(model: nn.Module, workload: Workload, *, zero: dict[str, Any]) -> MicroStep:
     """mylib under the loop that DDP and FSDP2 have, with torch's own clipping."""
     import mylib
@@ -192,6 +198,8 @@ def _at_stage(stage: int, offload: bool) -> list[Contender]:
     entries = [entry("mylib", prepare=ours), entry("mylib", prepare=plain, variant="plain loop")]
     if not torch.cuda.is_available():
         entries += [entry("mylib", prepare=partial(ours, transport="torch"), variant="gloo")]
+    if stage == 2:
+        entries += [entry("mylib", prepare=partial(_fewer_bits, zero=zero), variant="fewer bits")]
     if stage == 0:
         return [*entries, entry("DDP", prepare=_ddp)]
     tuned = partial(theirs, zero=small, torch_adamw=not offload)

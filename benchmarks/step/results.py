@@ -62,6 +62,9 @@ def verdicts(workload: str, results: Sequence[Result]) -> Iterator[str]:
             speed, slack = (2.5, 1.6) if ours.stage == 3 else (3.0, 1.35)
             yield _at_least(ours, f"speed of {default.name}", default.ratio / ours.ratio, speed)
             yield _at_most(ours, "time of the floor", ours.ratio, slack)
+        if headline and default and "fewer bits" in ours.name:
+            share = ours.bytes_per_parameter / default.bytes_per_parameter
+            yield _at_most(ours, f"memory of {default.name}", share, 0.55)
         wanted = 1.3 if headline and gloo and ours.stage else 1.0
         yield _at_least(ours, f"speed of {fastest.name}", fastest.ratio / ours.ratio, wanted)
         share = ours.bytes_per_parameter / leanest.bytes_per_parameter
