@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mylib.activations.replay import Autocast
-from mylib.activations.tiling import refuse_create_graph, summing_dtype, tiled
+from mylib.activations.tiling import refuse_create_graph, spans, summing_dtype, tiled
 
 # A chunk is a quarter as long as the model is wide, so that its logits take less memory than the
 # layer's gradient. But in shorter chunks than this, adding to that gradient would take most time.
@@ -154,9 +154,10 @@ def _sweep(
     bias_grad = torch.zeros_like(bias, dtype=wide) if bias is not None and wanted[1] else None
     hidden_grad = torch.zeros_like(hidden) if wanted[2] else None
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    total, size = hidden.new_zeros((), dtype=wide), problem.chunk_size
+    total = hidden.new_zeros((), dtype=wide)
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows, labels in zip(problem.rows.split(size), problem.labels.split(size), strict=True):
+        for span in spans(len(problem.rows), problem.chunk_size):
+            rows, labels = problem.rows[span], problem.labels[span]
             chunk = hidden.index_select(0, rows).to(dtype)
             logits = functional.linear(chunk, weight, bias)
             loss, grad = _loss_and_gradient(problem.head, logits, labels, any(wanted), scale)

@@ -18,7 +18,14 @@ from torch import Tensor, nn
 from mylib.activations.wrapping import ForwardWrapper
 from mylib.comm import Work
 from mylib.errors import MylibError
-from mylib.torch_versions import edit_count, has_storage, storage_id_of, tree_leaves, view_base
+from mylib.torch_versions import (
+    FakeTensor,
+    edit_count,
+    has_storage,
+    storage_id_of,
+    tree_leaves,
+    view_base,
+)
 from mylib.zero.storage.copier import Copier
 
 # Below this, a copy's launch costs more than its memory is worth.
@@ -162,7 +169,7 @@ class _Stash:
 
 def _is_dense(value: Any) -> bool:
     """Whether its storage and strides say all that there is to say about it."""
-    is_plain = type(value) is Tensor or isinstance(value, nn.Parameter)
+    is_plain = type(value) in (Tensor, FakeTensor) or isinstance(value, nn.Parameter)
     return (
         is_plain
         and has_storage(value)

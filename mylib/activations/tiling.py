@@ -5,6 +5,8 @@ there are. Ranks with different lengths therefore still reduce their gradients i
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch import Tensor
 from mylib.activations.replay import Autocast, RandomState
 from mylib.errors import MylibError
 from mylib.torch_versions import leaves_behind, without_gradient_hooks
+
+_most_tiles: ContextVar[int | None] = ContextVar("most_tiles", default=None)
 
 
 def tiled(
@@ -40,21 +44,36 @@ def tiled(
         whole = function(*inputs)
         return whole if whole.dim() else whole[None]
     tiling = _Tiling(function, tile_size, dim, Autocast(device), RandomState(device))
-    tiles = tiling.split(inputs)
-    first, used = tiling.run(next(tiles))
+    first, *others = spans(length, tile_size)
+    result, used = tiling.run(tiling.tile(inputs, first))
+    result, shape = result.detach(), tiling.joined_shape(result, length)
     trained = dict.fromkeys(each for each in (*used, *parameters) if each.requires_grad)
-    template = first.detach()
-    del first
-    shape = tiling.joined_shape(template, length)
     # The node comes before the work. A checkpoint around this stops its second run once all is
     # saved, and so skips the other tiles if nothing after them is needed, as in a Llama block.
-    output: Tensor = _Tiled.apply(tiling, shape, template, len(inputs), *inputs, *trained)  # type: ignore[no-untyped-call]
+    output: Tensor = _Tiled.apply(tiling, shape, result, len(inputs), *inputs, *trained)  # type: ignore[no-untyped-call]
+    is_stacked = result.dim() == 0
     with torch.no_grad():
-        targets = iter(tiling.split_output(output.detach(), template.dim() == 0))
-        next(targets).copy_(template)
-        for target, tile in zip(targets, tiles, strict=True):
-            target.copy_(tiling.run(tile)[0])
+        tiling.part(output.detach(), first, is_stacked).copy_(result)
+        for span in others:
+            result, _ = tiling.run(tiling.tile(inputs, span))
+            tiling.part(output.detach(), span, is_stacked).copy_(result)
     return output
+
+
+def spans(length: int, size: int) -> list[slice]:
+    """The positions of each tile. A length of 0 has one tile, which is empty."""
+    starts = range(0, max(length, 1), size)[: _most_tiles.get()]
+    return [slice(start, min(start + size, length)) for start in starts]
+
+
+@contextmanager
+def first_tiles_only() -> Iterator[None]:
+    """For the planner, which computes no values. Later tiles take the same memory as these."""
+    token = _most_tiles.set(2)
+    try:
+        yield
+    finally:
+        _most_tiles.reset(token)
 
 
 @dataclass(frozen=True)
@@ -65,16 +84,16 @@ class _Tiling:
     autocast: Autocast
     random_state: RandomState
 
-    def split(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Each tile starts a graph of its own."""
-        wanted = [each.requires_grad for each in inputs]
-        for tile in zip(
-            *(each.detach().split(self.size, self.dim) for each in inputs), strict=True
-        ):
-            yield [part.detach().requires_grad_(on) for part, on in zip(tile, wanted, strict=True)]
+    def tile(self, inputs: Sequence[Tensor], span: slice) -> list[Tensor]:
+        """It starts a graph of its own."""
+        return [
+            self.part(x.detach(), span).detach().requires_grad_(x.requires_grad) for x in inputs
+        ]
 
-    def split_output(self, output: Tensor, is_stacked: bool) -> Sequence[Tensor]:
-        return output.unbind() if is_stacked else output.split(self.size, self.dim)
+    def part(self, whole: Tensor, span: slice, is_stacked: bool = False) -> Tensor:
+        if is_stacked:
+            return whole[span.start // self.size]
+        return whole.narrow(self.dim, span.start, span.stop - span.start)
 
     def joined_shape(self, result: Tensor, length: int) -> list[int]:
         if not (shape := list(result.shape)):
@@ -115,16 +134,15 @@ class _Tiled(torch.autograd.Function):
             for each, on in zip(ctx.saved_tensors, needed, strict=False)
         ]
         input_grads = [torch.zeros_like(each) if each.requires_grad else None for each in inputs]
-        targets = [each.split(tiling.size, tiling.dim) for each in input_grads if each is not None]
         sums: list[Tensor | None] = [None] * len(parameters)
-        tiles = zip(tiling.split(inputs), tiling.split_output(grad, ctx.is_stacked), strict=True)
         # The parameters' hooks will run on the sums.
         with tiling.random_state.restored(), without_gradient_hooks(parameters):
-            for number, (tile, tile_grad) in enumerate(tiles):
+            for span in spans(inputs[0].shape[tiling.dim], tiling.size):
+                tile, tile_grad = tiling.tile(inputs, span), tiling.part(grad, span, ctx.is_stacked)
                 found = _gradients(tiling, tile, parameters, tile_grad)
-                for target in targets:
-                    if (part := found.pop(0)) is not None:
-                        target[number].copy_(part)
+                for whole in input_grads:
+                    if whole is not None and (part := found.pop(0)) is not None:
+                        tiling.part(whole, span).copy_(part)
                 sums = [_added(total, found.pop(0)) for total in sums]
         return None, None, None, None, *input_grads, *sums
 

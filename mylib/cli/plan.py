@@ -21,15 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disk", metavar="SIZE", help="of one host, for NVMe offload; 0 for none")
     add("--ranks-per-host", type=int, metavar="N", help="with --memory, 8 by default")
     add("--batch-size", type=int, metavar="N", help="samples in a micro-batch")
-    add("--sequence-length", type=int, metavar="N", help="tokens in a sample, for the activations")
+    add("--sequence-length", type=length, metavar="N", help="tokens in a sample, or `longest`")
     add("--activation-checkpointing", action="store_true", help="recompute blocks in backward")
-    add("--config", metavar="FILE", help="gives the precision, optimizer and accumulation")
+    add("--config", metavar="FILE", help="gives the precision, optimizer, switches and so on")
     add("--output", type=Path, metavar="FILE", help="write the chosen config there")
     add("--json", action="store_true", help="print the plan as JSON")
 
 
+def length(text: str) -> int | str:
+    """argparse puts this function's name into its error."""
+    return text if text == "longest" else int(text)
+
+
 def run(args: argparse.Namespace) -> int:
-    if (tokens := (args.batch_size or 1) * (args.sequence_length or 1)) > _MOST_TOKENS:
+    given = args.sequence_length if isinstance(args.sequence_length, int) else 1
+    if (tokens := (args.batch_size or 1) * given) > _MOST_TOKENS:
         raise MylibError(
             f"--batch-size and --sequence-length come to {tokens:,} tokens. Give those of one "
             f"micro-batch on one rank, up to {_MOST_TOKENS:,}."

@@ -4,9 +4,11 @@ A lossy setting is only ever offered.
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from mylib.config.fields import value_at
 from mylib.config.memory import Machine, ModelShape, Strategy, estimate
 
 
@@ -27,10 +29,16 @@ def next_step(config: Any, ranks: int, *, gpu: bool = True) -> str:
     strategy = Strategy.of(config, ranks)
     _, keys = with_fewer_bits(strategy)
     offer = f" You can also set {keys}." if keys else ""
+    values = config if isinstance(config, Mapping) else config.to_dict()
+    switches = ("chunked_loss", "recompute", "tiled_mlp", *["offload"] * gpu)
+    keys_off = [
+        key for name in switches if value_at(values, key := f"activations.{name}") is not True
+    ]
+    switching = f"turn on, in this order, {', '.join(keys_off)}; or " if keys_off else ""
     return (
-        f"{next_saving(strategy, ranks, gpu)}{offer} If the activations are what is large, lower "
-        "train_micro_batch_size_per_gpu and raise gradient_accumulation_steps, or turn on "
-        "activation checkpointing. mylib.plan(model, batch=...) shows what fits."
+        f"{next_saving(strategy, ranks, gpu)}{offer} If the activations are what is large, "
+        f"{switching}lower train_micro_batch_size_per_gpu and raise gradient_accumulation_steps. "
+        "mylib.plan(model, batch=...) shows what fits."
     )
 
 

@@ -56,6 +56,8 @@ class ModelShape:
     """The peak of one micro-batch's forward and backward pass, in bytes, if it was measured."""
     root_gradients: int = 0
     """The bytes by which that peak grows when the root's gradients stay until the pass ends."""
+    offloaded_activations: int = 0
+    """The bytes of pinned memory that `activations.offload` takes."""
 
     @classmethod
     def of_count(cls, parameters: int) -> "ModelShape":
@@ -293,6 +295,7 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
     else:
         yield Part("waiting gradients", "device", waiting, extra=True)
         yield Part("activations", "device", shape.activations, extra=True)
+        yield Part("activations", "host", shape.offloaded_activations, extra=True)
 
 
 def _reduction_bytes(shape: ModelShape, strategy: Strategy, ranks: int, bucket: int) -> int:

@@ -1,9 +1,11 @@
 """Trying every stage and placement on some hardware, and choosing the fastest that fits."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -14,7 +16,8 @@ from mylib.config.resolving import BATCH_KEYS
 from mylib.environment.host.machine import read_host
 from mylib.errors import ConfigError
 from mylib.planner.result import Option, Plan
-from mylib.planner.subjects import Workload, describe
+from mylib.planner.sequences import fullness, in_words, longest_length, more_switches
+from mylib.planner.subjects import Describer, Workload
 
 _GPUS_IN_A_HOST = 8
 _HOST_BYTES_PER_GPU_BYTE = 2
@@ -52,7 +55,7 @@ def plan(
     ranks_per_host: int | None = None,
     batch: Any = None,
     batch_size: int | None = None,
-    sequence_length: int | None = None,
+    sequence_length: int | Literal["longest"] | None = None,
     activation_checkpointing: bool = False,
 ) -> Plan:
     """Memory per rank for each stage and placement, and the fastest config that fits.
@@ -62,14 +65,18 @@ def plan(
 
     `memory` is one GPU's, such as "24GB"; without it the plan is for this machine. `host_memory`
     and `disk` are one host's, shared by `ranks_per_host`. Activations come from `batch`, one
-    micro-batch as the model takes it, or for a text model from `sequence_length`. `config` gives
-    the precision, the optimizer and the accumulation: by default AdamW, in bf16 on a GPU.
+    micro-batch as the model takes it, or for a text model from `sequence_length`, which may be
+    "longest". `config` gives the precision, the optimizer, the accumulation and the `activations`
+    switches: by default AdamW, in bf16 on a GPU.
     """
+    length = None if sequence_length == "longest" else sequence_length
+    if length != sequence_length and batch is not None:
+        raise ConfigError('A batch has a length of its own. Give batch_size with "longest".')
     for name, value in (
         ("ranks", ranks),
         ("ranks_per_host", ranks_per_host),
         ("batch_size", batch_size),
-        ("sequence_length", sequence_length),
+        ("sequence_length", length),
     ):
         if value is not None and not (isinstance(value, int) and value > 0):
             raise ConfigError(f"{name} is {value!r}; give a whole number above 0.")
@@ -91,12 +98,18 @@ def plan(
 
     base = _base_config(config, batch_size or _samples_in(batch), machine.gpu)
     micro = _micro_batch(base, ranks)
-    workload = Workload(batch, micro, sequence_length, activation_checkpointing)
-    subject = describe(model, base, workload, gpu=machine.gpu)
+    workload = Workload(batch, micro, length, activation_checkpointing)
     strategy = Strategy.of(base, ranks, gpu=machine.gpu)
+    trials = _Trials(Describer(model, gpu=machine.gpu), strategy, ranks, machine)
+    if sequence_length == "longest":
+        length, advice = trials.longest(base, workload)
+        workload = replace(workload, sequence_length=length)
+    subject = trials.describe(base, workload)
     options = tuple(_options(subject.shape, strategy, ranks, machine))
     best = next((option for option in options if option.fits), None)
-    notes = [subject.basis, *_lossy_offer(subject.shape, strategy, ranks, machine, best)]
+    if sequence_length != "longest":
+        advice = list(trials.cheapest_switches(base, workload, subject.shape))
+    notes = [subject.basis, *advice, *_lossy_offer(subject.shape, strategy, ranks, machine, best)]
     if best is None:
         notes.append(_remedy(subject.shape, strategy, machine))
     return Plan(
@@ -108,7 +121,81 @@ def plan(
         best=best,
         notes=tuple(notes),
         settings=_config_for(base, best.strategy) if best else None,
+        sequence_length=length,
     )
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """The same model on the same hardware, at other lengths and with other switches."""
+
+    describe: Describer
+    strategy: Strategy
+    ranks: int
+    machine: Machine
+
+    def cheapest_switches(
+        self, config: Config, workload: Workload, shape: ModelShape
+    ) -> Iterator[str]:
+        """Where some would make the model fit at all, or with less of its state offloaded."""
+        if shape.activations is None:
+            return
+        best, advice = self._best(shape), None
+        ideal = _offload_depth(self._best(replace(shape, activations=1, root_gradients=0)))
+        for keys in more_switches(config, self.describe.can_use):
+            if _offload_depth(best) <= ideal:
+                break
+            with suppress(ConfigError):  # Tracing shows that the model's loss doesn't fit.
+                switched = self.describe(config.updated(dict.fromkeys(keys, True)), workload).shape
+                option = self._best(switched) if switched.activations is not None else None
+                if option and _offload_depth(option) < _offload_depth(best):
+                    best = option
+                    advice = f"It would fit in {option.label} if you turn on {in_words(keys)}."
+        yield from filter(None, [advice])
+
+    def longest(self, config: Config, workload: Workload) -> tuple[int, list[str]]:
+        """The length, and notes that say so and what the other switches would make of it."""
+        length = self._longest(config, workload)
+        if not length:
+            raise ConfigError(
+                "No sequence fits, as the model's state alone doesn't with this config's offload. "
+                "Plan without a sequence length, to see what would."
+            )
+        notes = [
+            f"The longest sequence that fits with this config's offload has {length:,} tokens."
+        ]
+        for keys in list(more_switches(config, self.describe.can_use))[-1:]:
+            with suppress(ConfigError):
+                most = self._longest(config.updated(dict.fromkeys(keys, True)), workload)
+                if most > length:
+                    notes.append(f"With {in_words(keys)} it would have {most:,}.")
+        if positions := self.describe.positions:
+            notes.append(f"The model's own config allows for {positions:,}.")
+        return length, notes
+
+    def _longest(self, config: Config, workload: Workload) -> int:
+        stages = [3] if self.strategy.parameter_place != "device" else range(4)
+        if self.strategy.optimizer_place != "device":
+            stages = [stage for stage in stages if stage >= 2]
+
+        def fullness_at(length: int) -> float:
+            subject = self.describe(config, replace(workload, sequence_length=length))
+            if subject.shape.activations is None:
+                raise ConfigError(f"Can't find the longest sequence. {subject.basis}")
+            strategies = (replace(self.strategy, stage=stage) for stage in stages)
+            estimates = (estimate(subject.shape, each, self.ranks) for each in strategies)
+            return min(fullness(each, self.machine) for each in estimates)
+
+        return longest_length(fullness_at)
+
+    def _best(self, shape: ModelShape) -> Option | None:
+        options = _options(shape, self.strategy, self.ranks, self.machine)
+        return next((option for option in options if option.fits), None)
+
+
+def _offload_depth(option: Option | None) -> tuple[float, ...]:
+    """Not fitting at all is deepest."""
+    return _reading_order(option)[:2] if option else (math.inf,)
 
 
 def _bytes(name: str, size: Size | None) -> int | None:
@@ -198,7 +285,7 @@ def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:
             return f"Nothing fits. {ranks} such ranks would, with {option.label}."
     return (
         "Nothing fits on any number of such ranks: the activations and the gathered units aren't "
-        "shared. Use a smaller micro-batch, activation checkpointing or a larger device."
+        "shared. Use a smaller micro-batch, the `activations` switches or a larger device."
     )
 
 

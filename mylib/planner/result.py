@@ -66,6 +66,8 @@ class Plan:
     """The fastest option that fits."""
     notes: tuple[str, ...]
     settings: dict[str, Any] | None
+    sequence_length: int | None = None
+    """The one that was given, or the longest that fits if that was asked for."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -79,6 +81,7 @@ class Plan:
             "parameters": self.shape.parameters,
             "trainable": self.shape.trainable,
             "ranks": self.ranks,
+            "sequence_length": self.sequence_length,
             "machine": asdict(self.machine),
             "options": [option.to_dict() for option in self.options],
             "notes": list(self.notes),

@@ -32,16 +32,45 @@ class Subject:
 
 
 def describe(model: Any, config: Config, workload: Workload, *, gpu: bool) -> Subject:
-    if (count := _count_in(model)) is not None:
-        return _of_count(count, config, workload)
-    if isinstance(model, str | os.PathLike):
-        return _of_module(os.fspath(model), _skeleton(model), config, workload, gpu)
-    if not hasattr(model, "named_parameters"):
-        raise ConfigError(
-            f"Can't plan for a {type(model).__name__}. Give a torch module, a Hugging Face model's "
-            "name or folder, or a number of parameters such as '7B'."
-        )
-    return _of_module(type(model).__name__, model, config, workload, gpu)
+    return Describer(model, gpu=gpu)(config, workload)
+
+
+class Describer:
+    """Gives one model's shape under any config and workload. A named model is built only once."""
+
+    def __init__(self, model: Any, *, gpu: bool) -> None:
+        self._count, self._gpu = _count_in(model), gpu
+        self._name, self._module = type(model).__name__, model
+        if self._count is not None:
+            return
+        if isinstance(model, str | os.PathLike):
+            self._name, self._module = os.fspath(model), _skeleton(model)
+        elif not hasattr(model, "named_parameters"):
+            raise ConfigError(
+                f"Can't plan for a {self._name}. Give a torch module, a Hugging Face model's name "
+                "or folder, or a number of parameters such as '7B'."
+            )
+
+    def __call__(self, config: Config, workload: Workload) -> Subject:
+        if self._count is not None:
+            return _of_count(self._count, config, workload, self._gpu)
+        return _of_module(self._name, self._module, config, workload, self._gpu)
+
+    def can_use(self, switch: str) -> bool:
+        """Whether the model has the parts that one of the `activations` switches needs."""
+        if self._count is None:
+            from mylib.activations.switches import Switches
+
+            try:
+                Switches(self._module, Config.load({"activations": {switch: True}}))
+            except ConfigError:
+                return False
+        return self._gpu or switch != "offload"
+
+    @property
+    def positions(self) -> int | None:
+        """The length that a Hugging Face model was made for."""
+        return getattr(getattr(self._module, "config", None), "max_position_embeddings", None)
 
 
 def _skeleton(name: "str | os.PathLike[str]") -> Any:
@@ -70,7 +99,7 @@ def _count_in(model: Any) -> int | None:
     return round(model)
 
 
-def _of_count(count: int, config: Config, workload: Workload) -> Subject:
+def _of_count(count: int, config: Config, workload: Workload, gpu: bool) -> Subject:
     shape = ModelShape.of_count(count)
     if workload.batch is not None:
         raise ConfigError("A parameter count can't run a batch. Give sequence_length instead.")
@@ -78,11 +107,18 @@ def _of_count(count: int, config: Config, workload: Workload) -> Subject:
         return Subject("A model", shape, "Activations are left out: give a sequence length.")
     depth, hidden, vocabulary = typical_proportions(count)
     width = Strategy.of(config).width
-    # With fused attention a block keeps about 17 values for each token and hidden dimension.
-    values = hidden * (depth + 17 if workload.checkpointing else 17 * depth)
-    # The loss holds the logits three times over, in fp32.
-    per_token = values * width + 3 * 4 * vocabulary
-    shape = replace(shape, activations=per_token * workload.batch_size * workload.sequence_length)
+    on = {name for name, value in config.activations.to_dict().items() if value is True}
+    tokens = workload.batch_size * workload.sequence_length
+    # With fused attention a block keeps about 17 values for each token and hidden dimension, and
+    # 8 of those in its MLP.
+    block = (9 if "tiled_mlp" in on else 17) * hidden * width * tokens
+    is_recomputed = workload.checkpointing or "recompute" in on
+    saved = hidden * width * tokens if is_recomputed else block
+    offloaded = depth - 1 if "offload" in on and gpu else 0
+    kept = saved * (2 if offloaded else depth) + block * is_recomputed
+    # The loss holds the logits three times over in fp32, or else a chunk and the head's gradient.
+    loss = vocabulary * (7 * hidden if "chunked_loss" in on else 3 * 4 * tokens)
+    shape = replace(shape, activations=kept + loss, offloaded_activations=saved * offloaded)
     basis = f"Activations are a guess for a transformer of {depth} blocks, {hidden} wide."
     return Subject("A model", shape, basis)
 
@@ -119,14 +155,23 @@ def _of_module(
         with torch.autocast(
             "cpu", torch.bfloat16, enabled=defaulted.torch_autocast.enabled is True
         ):
-            peaks = trace(model, batch, dtype=half, gpu=gpu, in_blocks=blocks, prepare=prepare)
+            peaks = trace(
+                model, batch, defaulted, dtype=half, gpu=gpu, in_blocks=blocks, prepare=prepare
+            )
+    except ConfigError:  # A switch doesn't fit the model, and `initialize` would say so too.
+        raise
     except Exception as error:  # The model's own code can raise anything.
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         basis = (
             f"Activations are left out, as the model can't run this batch without values ({cause})."
         )
         return Subject(name, shape, basis)
-    shape = replace(shape, activations=peaks.plain, root_gradients=peaks.keeping_root - peaks.plain)
+    shape = replace(
+        shape,
+        activations=peaks.plain,
+        root_gradients=peaks.keeping_root - peaks.plain,
+        offloaded_activations=peaks.on_host,
+    )
     return Subject(name, shape, "Activations are traced from one micro-batch.")
 
 

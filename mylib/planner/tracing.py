@@ -7,18 +7,34 @@ stay real, so a model may still branch on those.
 import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mylib.activations.offload import HostLink
+from mylib.activations.switches import Switches
+from mylib.activations.tiling import first_tiles_only
+from mylib.comm import Pending, Work
+from mylib.config import Config
 from mylib.nested import map_tensors
-from mylib.torch_versions import FakeTensorMode, TorchDispatchMode, storage_id, tree_leaves
+from mylib.torch_versions import (
+    AutogradCall,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    storage_id,
+    tree_leaves,
+    writes_to_arguments,
+)
 from mylib.zero.cpu.tied_embeddings import adding_rows_in_place, find_tied
+from mylib.zero.storage.copier import Copier
+
+_LARGEST_REAL = 1 << 27  # In bytes.
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Peaks:
     plain: int
     keeping_root: int
     """If those of the root unit stay until the pass ends, as they do in stage 3."""
+    on_host: int = 0
 
 
 class _MemoryCounter(TorchDispatchMode):
@@ -37,35 +54,67 @@ class _MemoryCounter(TorchDispatchMode):
     bytes of root gradients that were dropped here, and that stage 3 would still hold.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fake: FakeTensorMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.peaks = Peaks(0, 0)
         self.kept = 0
-        self._live = 0
+        self._fake = fake
+        self._live = {"device": 0, "host": 0}
+        self._place = "device"
         self._counted: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = self._run(func, args, kwargs or {})
         if made := _storages(result):
             for key in made.keys() - self._counted - _storages((args, kwargs)).keys():
+                nbytes = made[key].nbytes()
+                if self._place == "host":  # torch rounds pinned blocks up to a power of two.
+                    nbytes = 1 << (nbytes - 1).bit_length()
                 self._counted.add(key)
-                self._live += made[key].nbytes()
-                weakref.finalize(made[key], self._forget, key, made[key].nbytes())
+                self._live[self._place] += nbytes
+                weakref.finalize(made[key], self._forget, key, self._place, nbytes)
             self.peaks = Peaks(
-                max(self.peaks.plain, self._live),
-                max(self.peaks.keeping_root, self._live + self.kept),
+                max(self.peaks.plain, self._live["device"]),
+                max(self.peaks.keeping_root, self._live["device"] + self.kept),
+                max(self.peaks.on_host, self._live["host"]),
             )
         return result
 
-    def _forget(self, key: int, nbytes: int) -> None:
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        self._place = "host"
+        try:
+            return torch.empty_like(tensor)
+        finally:
+            self._place = "device"
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A long sequence's mask might not fit in this machine, so a large result is fake too."""
+        is_real = not any(isinstance(each, FakeTensor) for each in tree_leaves((args, kwargs)))
+        if is_real and not writes_to_arguments(func):
+            with suppress(Exception), self._fake:  # Its result may depend on the values.
+                result = func(*args, **kwargs)
+                if any(each.nbytes() > _LARGEST_REAL for each in _storages(result).values()):
+                    return result
+        return func(*args, **kwargs)
+
+    def _forget(self, key: int, place: str, nbytes: int) -> None:
         self._counted.discard(key)
-        self._live -= nbytes
+        self._live[place] -= nbytes
+
+
+class _NoCopies:
+    """Stands for the link to the host, as there are no values to copy."""
+
+    def start_download(self, *_: Tensor, host_waits: bool) -> Work:
+        return Pending(lambda: None)
+
+    start_upload = start_download
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)
-    return {storage_id(storage): storage for storage in storages}
+    dense = (each for each in tensors if each.layout is torch.strided and not each.is_meta)
+    return {storage_id(storage): storage for storage in map(Tensor.untyped_storage, dense)}
 
 
 class _GpuDropout(TorchFunctionMode):
@@ -83,6 +132,7 @@ class _GpuDropout(TorchFunctionMode):
 def trace(
     model: nn.Module,
     batch: Any,
+    config: Config,
     *,
     dtype: torch.dtype | None,
     gpu: bool,
@@ -90,7 +140,8 @@ def trace(
     prepare: Callable[[nn.Module], None],
 ) -> Peaks:
     """`in_blocks` has the ids of the parameters outside the root. `prepare` may change the copy."""
-    counter, fake = _MemoryCounter(), FakeTensorMode(allow_non_fake_inputs=True)
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    counter = _MemoryCounter(fake)
 
     def dtype_of(tensor: Tensor) -> torch.dtype:
         return dtype if dtype and tensor.is_floating_point() else tensor.dtype
@@ -124,15 +175,19 @@ def trace(
         )
     fake_model = copy.deepcopy(model, fakes).train()
     prepare(fake_model)
+    link = HostLink(torch.device("cpu"), cast(Copier, _NoCopies()), counter.pinned_like)
+    offloads = gpu and config.activations.offload
+    Switches(fake_model, config).wrap(link if offloads else None, has_values=False)
     inputs = map_tensors(
         dict(batch) if isinstance(batch, Mapping) else batch,
         lambda tensor: tensor.detach().to("cpu", dtype_of(tensor), copy=True),
     )
     with torch.random.fork_rng([]), torch.enable_grad(), _GpuDropout() if gpu else nullcontext():  # noqa: SIM117
-        with counter:
+        with counter, first_tiles_only():
             loss = _loss_of(_call(fake_model, inputs))
             with adding_rows_in_place([loss], () if gpu else find_tied(fake_model)):
-                loss.backward()
+                # `loss.backward()` would leave the dropout mode, which a recomputation needs too.
+                AutogradCall((loss,), (torch.ones_like(loss),), False, False, (), True, True).run()
     return counter.peaks
 
 

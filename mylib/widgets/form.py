@@ -34,6 +34,12 @@ SECTIONS = {
         "zero_optimization.master_weight_bits": "Master weights",
         "zero_optimization.zero_quantized_nontrainable_weights": "8-bit frozen weights",
     },
+    "Long sequences": {
+        "activations.chunked_loss": "Chunked loss",
+        "activations.recompute": "Recompute blocks",
+        "activations.tiled_mlp": "Tiled MLP",
+        "activations.offload": "Offload activations",
+    },
     "Batch": {
         MICRO_BATCH: "Micro-batch",
         "gradient_accumulation_steps": "Accumulation",

@@ -1,13 +1,15 @@
 """What the switches save, and what offload copies, counted on the simulated GPU."""
 
+import gc
 from unittest import mock
 
 import pytest
 import torch
 
+import mylib
 from mylib.activations import offload
 from mylib.zero.params.placeholder import Placeholder
-from tests.activations.models import SWITCHES, job_for, on_ranks
+from tests.activations.models import SWITCHES, build, job_for, on_ranks
 from tests.engine.harness import Block, Job, Stack, error_of
 from tests.simulated_gpu.counting import profiled
 
@@ -25,7 +27,8 @@ def measure(*switches):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with profiled() as profile:
-        loss = engine(input_ids=text, labels=text).loss
+        # Without a cache, transformers itself waits to look for packed sequences.
+        loss = engine(input_ids=text, labels=text, use_cache=False).loss
         assert all(
             isinstance(each, Placeholder) for each in engine.module.model.layers.parameters()
         )
@@ -83,3 +86,31 @@ def test_offload_with_graphs_that_are_dropped_kept_or_edited(ranks):
         return error_of(lambda: OFFLOADED.but(model=lambda: Stack(Editing)).train(0))
 
     assert "modified by an inplace operation" in on_ranks(ranks, run)
+
+
+@pytest.mark.parametrize("switches", [*((each,) for each in SWITCHES), SWITCHES], ids="+".join)
+def test_the_planners_peak(ranks, switches):
+    def ratio(stage, precision):
+        sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+        model, text = build("Llama", vocab_size=1000, **sizes), torch.ones(3, 512, dtype=torch.long)
+        config = {
+            "train_micro_batch_size_per_gpu": len(text),
+            "optimizer": {"type": "AdamW"},
+            "bf16": {"enabled": precision == "bf16"},
+            "zero_optimization": {"stage": stage},
+            "activations": dict.fromkeys(switches, True),
+        }
+        plan = mylib.plan(model, config, ranks=2, memory="80GB", sequence_length=text.shape[1])
+        gc.collect()
+        before = torch.cuda.memory_allocated(mylib.comm.local_device())
+        engine = mylib.initialize(model=model, config=config)[0]
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            engine.backward(engine(input_ids=text, labels=text).loss)
+            engine.step()
+        option = next(each for each in plan.options if each.label == f"stage {stage}")
+        return option.memory.total("device") / (torch.cuda.max_memory_allocated() - before)
+
+    ratios = ranks(2, lambda: [ratio(1, "fp32"), ratio(3, "bf16")])[0]
+    print(ratios)
+    assert ratios == pytest.approx([1, 1], abs=0.1)

@@ -203,6 +203,12 @@ def test_the_plan_fits_and_gives_a_config(page):
     assert mylib.Config.load(names["config"]).zero_optimization.stage == best.strategy.stage
 
 
+@example_of("docs/long-sequences.md")
+def test_a_long_sequence_is_learned(page, on_ranks):
+    ((first, second, third),) = on_ranks(page, lambda names: names["losses"], size=1)
+    assert first > second > third
+
+
 @example_of("docs/offload.md")
 def test_a_model_on_disk_learns(page, on_ranks):
     def look(names):

@@ -255,6 +255,14 @@ def test_fewer_bits_are_offered_when_they_would_make_it_fit(console, gpu_of_80_g
     assert "optimizer 14.6 GiB" in text_in(memory.bars) and "Fits" in text_in(memory.verdict)
 
 
+def test_the_activation_switches_are_offered(console):
+    panel = console({MICRO_BATCH: 1})
+    enter(panel, dict.fromkeys(SECTIONS["Long sequences"], "true"))
+    enter(panel, {"activations.offload": "false"})
+    on = dict.fromkeys(["chunked_loss", "recompute", "tiled_mlp"], True)
+    assert panel.draft.checked().activations.to_dict() == on | {"offload": False}
+
+
 def test_a_full_disk_isnt_given_more(console, gpu_of_80_gib, monkeypatch, tmp_path):
     free = {tmp_path / "small": 1 << 30, tmp_path: 1 << 50}
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free[path]))
