@@ -55,10 +55,10 @@ class TiledMlp(ForwardWrapper):
         return self._run(hidden)
 
     def _tile(self, hidden: Any) -> Any:
-        if not self._passes_trial(hidden):
+        if self._is_watched() or not self._passes_trial(hidden):
             return self.forward(hidden)
         size = max(_SHORTEST_TILE, hidden.shape[-1])
-        if hidden.shape[:-1].numel() <= size or self._is_watched():
+        if hidden.shape[:-1].numel() <= size:
             return self.forward(hidden)
         rows, parameters = probe.as_one_sequence(hidden), self.module.parameters()
         output = tiled(self.forward, rows, tile_size=size, parameters=parameters)

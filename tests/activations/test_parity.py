@@ -1,9 +1,12 @@
 """The switches give plain torch's weights."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
+from mylib.zero.cpu import tied_embeddings
 from tests.activations.models import SWITCHES, batch, build, job_for, on_ranks
 from tests.devices import ON_GPU
 from tests.engine.harness import STAGES, Block, Job, Stack, assert_same
@@ -49,6 +52,21 @@ def test_a_plain_loop_with_accumulation(ranks):
         return engine.full_state_dict()
 
     check(ranks, job_for("Gemma2").but(accumulation=2), SWITCHES, train=train)
+
+
+@pytest.mark.cpu
+def test_a_tied_embedding_adds_its_rows_to_the_chunked_gradient(ranks):
+    def train(job, stage):
+        shared = tied_embeddings._SharedGradient
+        with (
+            mock.patch.object(tied_embeddings, "_SMALLEST_BYTES", 0),
+            mock.patch.object(shared, "begin", autospec=True, side_effect=shared.begin) as begin,
+        ):
+            weights = job.train(stage)
+        assert begin.call_count == job.steps
+        return weights
+
+    check(ranks, job_for("GPT2"), ["chunked_loss"], stages=(2, 3), train=train)
 
 
 def test_dropout(ranks):

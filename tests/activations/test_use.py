@@ -97,6 +97,19 @@ def test_tiling_beside_recompute_takes_no_third_pass(ranks):
     assert on_ranks(ranks, run) == [8, 6, 8, 8, 6]
 
 
+def test_a_hook_inside_an_mlp_sees_whole_tensors(ranks):
+    def run():
+        engine, seen = job_for("Llama", "tiled_mlp").start(0), []
+        layer = engine.module.model.layers[0].mlp.up_proj
+        layer.register_forward_hook(
+            lambda *call: seen.append((call[2].shape, call[2].requires_grad))
+        )
+        engine(**batch())
+        return seen
+
+    assert on_ranks(ranks, run) == [((2, 7, 12), True)]
+
+
 class Mixing(Block):
     """It starts as the identity, as some attention layers do."""
 
