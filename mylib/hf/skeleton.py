@@ -42,8 +42,8 @@ def build_skeleton(
             )
     model_config.name_or_path = os.fspath(name)
     model_class = model_class or _class_of(model_config)
-    # The keyword was renamed in 4.56.
-    keyword = "dtype" if hasattr(model_config, "dtype") else "torch_dtype"
+    # The keyword was renamed in 4.56. An older release takes the new one from a newer file.
+    keyword = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
     choices[keyword] = dtype or getattr(model_config, keyword) or torch.float32
     with _meta_parameters():
         if hasattr(model_class, "_from_config"):

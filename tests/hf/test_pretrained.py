@@ -191,3 +191,15 @@ def test_bad_files_and_options_are_named(ranks, tmp_path):
         refused("part.safetensors, which is missing")
 
     on_ranks(ranks, 1, script)
+
+
+def test_a_config_from_a_newer_transformers_loads(ranks, tmp_path):
+    def script():
+        from mylib import hf
+
+        return hf.from_pretrained(tmp_path, dtype="bfloat16").dtype
+
+    save(ranks, llama, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    assert on_ranks(ranks, 1, script) == torch.bfloat16

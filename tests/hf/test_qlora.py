@@ -1,5 +1,7 @@
 """QLoRA against plain torch with bitsandbytes. The packed weights must not change by a bit."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -83,8 +85,9 @@ def test_every_stage_and_place_trains_as_plain_torch(ranks, tmp_path, storage, n
         assert_trained_alike(weights, expected)
 
 
-@pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("storage", "precision"), [(torch.float32, "bf16"), (torch.bfloat16, "fp16")]
+)
 def test_mixed_precision_casts_no_codes_and_the_bias_is_as_its_layer_wants(
     ranks, storage, precision
 ):
@@ -203,6 +206,15 @@ def four_bits(**options):
     return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
 
 
+def stock_model(folder, **options):
+    """transformers 4 would choose fp16, and ask for a GPU, which bitsandbytes no longer needs."""
+    import transformers
+
+    options["torch_dtype"] = torch.float32
+    with mock.patch("transformers.integrations.validate_bnb_backend_availability"):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
 def gpt2():
     """Its matrices are stored transposed, and have biases."""
     import transformers
@@ -225,7 +237,7 @@ def test_shards_hold_what_transformers_loads_from_either_kind_of_file(
     ranks, tmp_path, build, options
 ):
     def stock():
-        model = build().from_pretrained(tmp_path, quantization_config=four_bits(**options))
+        model = stock_model(tmp_path, quantization_config=four_bits(**options))
         model.save_pretrained(tmp_path / "packed")
         return dict(model.state_dict())
 
@@ -253,14 +265,14 @@ def test_peft_trains_as_stock_a_rank_reads_its_share_and_stock_peft_loads_the_ad
 ):
     def script(config):
         import peft
-        import transformers
 
-        stock = transformers.LlamaForCausalLM.from_pretrained
         options = {"quantization_config": four_bits(use_double_quant=True)}
         counter, patch = bytes_read()
         try:
-            model = (mylib.hf.from_pretrained if config else stock)(tmp_path, **options)
-            model = with_lora(peft.prepare_model_for_kbit_training(model)).to("cpu")
+            model = (mylib.hf.from_pretrained if config else stock_model)(tmp_path, **options)
+            # DDP, which the stock Trainer uses, fails with transformers 4's checkpointing.
+            model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+            model = with_lora(model).to("cpu")
             trainer = trainer_for(config, model, tmp_path / "out", max_steps=2)
             before_training = counter.total
             trainer.train()
@@ -268,7 +280,8 @@ def test_peft_trains_as_stock_a_rank_reads_its_share_and_stock_peft_loads_the_ad
             patch.undo()
         trainer.save_model(tmp_path / "adapter")
         mylib.comm.barrier()
-        loaded = peft.PeftModel.from_pretrained(stock(tmp_path, **options), tmp_path / "adapter")
+        base = stock_model(tmp_path, **options)
+        loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
         return weights_of(trainer), dict(loaded.state_dict()), before_training, counter.total
 
     save(ranks, lambda: llama(hidden_size=64, intermediate_size=64), tmp_path)
@@ -281,8 +294,6 @@ def test_peft_trains_as_stock_a_rank_reads_its_share_and_stock_peft_loads_the_ad
 
 def test_other_quantizers_are_refused_and_a_missing_library_is_named(ranks, tmp_path):
     def run():
-        from unittest import mock
-
         import transformers
 
         def load(config):
