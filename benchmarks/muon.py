@@ -54,7 +54,8 @@ def train(_folder, library, method, stage, sizes):
             "train_micro_batch_size_per_gpu": 8,
             "gradient_clipping": 0,  # DeepSpeed would clip the orthogonalized update.
             "optimizer": {"type": "Muon", "params": params},
-            "zero_optimization": {"stage": stage},
+            # DeepSpeed's Muon refuses a reduce-scatter in stage 3. mylib ignores the key.
+            "zero_optimization": {"stage": stage, "reduce_scatter": stage < 3},
         }
         engine, *_ = package.initialize(
             model=model, model_parameters=model.parameters(), config=config

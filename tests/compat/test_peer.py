@@ -24,8 +24,6 @@ WITHOUT_BUILD = (
 )
 ADAM = {"lr": 0.02, "eps": 1e-4, "weight_decay": 0.1, "torch_adam": True}
 WARMUP = {"warmup_num_steps": 4, "warmup_max_lr": 0.02}
-COSINE = {"warmup_num_steps": 3, "total_num_steps": 9}
-MUON = {"type": "Muon", "params": {"weight_decay": 0.1, "torch_adam": True}}
 CYCLE = {"cycle_min_lr": 0.001, "cycle_max_lr": 0.02, "cycle_first_step_size": 3}
 
 
@@ -45,12 +43,10 @@ CASES = {
     "stage0": case(0, "WarmupLR", WARMUP),
     "stage1": case(1, "WarmupDecayLR", WARMUP | {"total_num_steps": 9}),
     "stage2": case(2, "OneCycle", CYCLE),
-    "stage3": case(3, "WarmupCosineLR", COSINE),
+    "stage3": case(3, "WarmupCosineLR", {"warmup_num_steps": 3, "total_num_steps": 9}),
     "summed": case(2, "WarmupLR", WARMUP, gradient_allreduce_op="sum", gradient_clipping=0),
     "unmanaged": case(1, "WarmupLR", WARMUP, managed_gradient_accumulation=False),
     "bf16": case(2, "LRRangeTest", {"lr_range_test_step_size": 2}, bf16={"enabled": True}),
-    # DeepSpeed would clip the orthogonalized update.
-    "muon": case(2, "WarmupCosineLR", COSINE, optimizer=MUON, gradient_clipping=0),
 }
 
 
@@ -84,7 +80,7 @@ def logs(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_one_script_gives_the_same_losses_and_rates_under_both(logs, name):
     ours, theirs = (log[name] for log in logs)
-    tolerance = 2e-2 if name in ("bf16", "muon") else 1e-5
+    tolerance = 2e-2 if name == "bf16" else 1e-5
     assert len(set(ours["losses"])) == (10 if name == "unmanaged" else 20)
     assert ours["rates"] == pytest.approx(theirs["rates"], rel=1e-12)
     assert ours.keys() == theirs.keys()

@@ -26,6 +26,7 @@ from mylib.checkpoint.manifest import (
 )
 
 _PIECE_BYTES = 4 << 20
+_MOMENTUM = OPTIMIZER + "momentum_buffer"
 _COUNTS = {"step", "mu_product", "eta", "mu"}  # The single numbers of torch's optimizers.
 _CPU_ADAGRAD_OPTIONS = {"lr", "eps", "weight_decay", "amsgrad"}
 
@@ -104,6 +105,10 @@ class Layout:
         """Whether the optimizer's state waits for `name_parameters`."""
         return self.optimizer is not None and not self.shards.optimizers
 
+    @property
+    def _is_fp16(self) -> bool:
+        return any(isinstance(v, View) and v.dtype == "float16" for v in self.module.values())
+
     def name_parameters(self, candidates: list[list[list[str]]]) -> None:
         """Takes, for each group of a stage 0 optimizer, the lists of names that it may have had."""
         assert self.optimizer is not None
@@ -167,12 +172,35 @@ class Layout:
         """The parameters lie end to end, each with a gap after it, across the partitions."""
         arrays, scalars = self._sort_state(masters, states, group)
         bounds = [0, *accumulate(each.numel for each in masters)]
-        start = 0
+        start, spans = 0, {}
         for index, (name, shape) in enumerate(shapes.items()):
             end = start + math.prod(shape)
-            spans = list(_spans(bounds, start, end))
-            self._add_trained(name, shape, arrays, spans, scalars)
+            spans[name] = list(_spans(bounds, start, end))
             start = end + (gaps[index] if gaps else 0)
+        if group.get("use_muon") and _MOMENTUM in arrays:
+            self._add_muons_momentum(shapes, spans, arrays.pop(_MOMENTUM), masters)
+        for name, shape in shapes.items():
+            self._add_trained(name, shape, arrays, spans[name], scalars)
+
+    def _add_muons_momentum(
+        self,
+        shapes: dict[str, Shape],
+        spans: dict[str, list[tuple[int, int, int]]],
+        views: list[View],
+        masters: list[View],
+    ) -> None:
+        """A rank keeps the whole of each matrix that it has a part of, except with offload."""
+        wholes, sizes = {}, [0] * len(views)
+        for name, shape in shapes.items():
+            for rank, _, _ in spans[name]:
+                wholes[name] = [(rank, sizes[rank], math.prod(shape))]
+                sizes[rank] += math.prod(shape)
+        if sizes == [view.numel for view in views]:
+            spans = spans | wholes
+        elif any(v.numel - m.numel >= 2 * len(views) for v, m in zip(views, masters, strict=True)):
+            self.keys.add("momentum_buffer in a form of its own")
+        for name, shape in shapes.items():
+            self._add(_MOMENTUM, _plain(name), shape, views, spans[name])
 
     def _add_stage_3(self, ranks: list[State]) -> None:
         self.groups = ranks[0]["optimizer_state_dict"]["param_groups"]
@@ -204,6 +232,8 @@ class Layout:
             )
             if not fits:  # No optimizer here has this key, so a load of it is refused.
                 self.keys.add(f"{key} in a form of its own")
+            elif group.get("use_muon") and self._is_fp16:
+                self.keys.add(f"{key} with fp16's loss scale in it")
             elif name := _torch_key(key, group):
                 self.keys.add(name)
                 arrays[OPTIMIZER + name] = views
