@@ -3,8 +3,8 @@
 python -m tests.simulated_gpu -m benchmarks.sequences [--confirm]
 
 Memory is counted and not timed, so the search allocates each large result without computing it, and
-stops after two tiles. `--confirm` then takes a real step of mylib's at each length that it found, on
-a device that has only that much memory.
+stops after two tiles. The libraries then report steps that they skipped for NaN. `--confirm` takes
+a real step of mylib's at each length that was found, on a device with only that much memory.
 """
 
 import argparse
@@ -131,8 +131,7 @@ def main():
     os.environ.update(
         MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(CAP), PYTHONWARNINGS="ignore"
     )
-    print(f"Tokens in {CAP >> 30} GiB, in stage 3 and bf16, for a Llama of {LLAMA}")
-    print(" " * 56 + "".join(f"{name:>10}" for name in COLUMNS))
+    lines = [" " * 56 + "".join(f"{name:>10}" for name in COLUMNS)]
     for library, switches in ROWS:
         if find_spec(library):
             runs = (
@@ -140,7 +139,9 @@ def main():
                 for ranks, keys in COLUMNS.values()
             )
             cells = "".join(f"{run.result():10,}" for run in runs)
-            print(f"{library:<10}{', '.join(switches) or 'defaults':<46}{cells}", flush=True)
+            lines.append(f"{library:<10}{', '.join(switches) or 'defaults':<46}{cells}")
+    print(f"Tokens in {CAP >> 30} GiB, in stage 3 and bf16, for a Llama of {LLAMA}")
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":
