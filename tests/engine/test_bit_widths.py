@@ -55,23 +55,31 @@ def trained(job, stage):
 
 @pytest.mark.parametrize(
     ("optimizer", "state", "master"),
-    [(adamw, 8, 24), (adamw, 32, 16), (lion, 8, 16), (adamw, 8, 32)],
+    [
+        (adamw, 8, 24),
+        (lion, 8, 16),
+        pytest.param(adamw, 32, 16, marks=pytest.mark.thorough),
+        pytest.param(adamw, 8, 32, marks=pytest.mark.thorough),
+    ],
 )
 def test_every_layout_gives_the_same_bits(ranks, tmp_path, optimizer, state, master):
-    job = WIDE.but(optimizer=optimizer)
-    layouts = [
-        (3, 0, "none", "none"),
-        (3, 1, "nvme", "none"),
-        (2, 2, "cpu", "none"),
-        (3, 3, "none", "none"),
-        (2, 3, "none", "nvme"),
-        (2, 3, "nvme", "cpu"),
-    ]
-    [expected] = ranks(1, trained, with_bits(job, state, master), 2)
-    for size, stage, *places in layouts:
-        placed = with_bits(offloaded(job, tmp_path, *places), state, master)
-        for found in ranks(size, trained, placed, stage):
-            assert_same(found, expected, 0, (size, stage, *places))
+    layouts = {
+        1: [(2, "none", "none")],
+        2: [(2, "cpu", "none"), (3, "none", "nvme"), (3, "nvme", "cpu")],
+        3: [(0, "none", "none"), (1, "nvme", "none"), (3, "none", "none")],
+    }
+
+    def run(stage, *places):
+        job = offloaded(WIDE.but(optimizer=optimizer), tmp_path, *places)
+        return trained(with_bits(job, state, master), stage)
+
+    found = {
+        size: ranks(size, lambda some=some: [run(*each) for each in some])[-1]
+        for size, some in layouts.items()
+    }
+    for size, some in layouts.items():
+        for layout, result in zip(some, found[size], strict=True):
+            assert_same(result, found[1][0], 0, (size, *layout))
 
 
 @pytest.mark.parametrize(("config", "master"), [({}, 32), (BF16, 24), (BF16, 16)])
@@ -201,6 +209,7 @@ def from_bitsandbytes(name, **options):
 
 
 @needs_bitsandbytes
+@pytest.mark.thorough
 def test_bitsandbytes_optimizers_map_to_ours_and_say_so(ranks):
     adam = {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.1}
     cases = {
@@ -227,6 +236,8 @@ def test_bitsandbytes_optimizers_map_to_ours_and_say_so(ranks):
 
 
 @needs_bitsandbytes
+@pytest.mark.thorough
+@pytest.mark.cpu
 def test_what_cannot_be_mapped_from_bitsandbytes_is_refused(ranks):
     def already_stepped(model):
         optimizer = from_bitsandbytes("AdamW8bit")(model)
