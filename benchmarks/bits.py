@@ -22,7 +22,7 @@ from mylib import ops
 from mylib.demo.text import python_reference
 
 PRETRAINED = "distilbert/distilgpt2"
-TOKENS, STEPS, HELD_OUT_ROWS, SEEDS = 128, 300, 48, (0, 1, 2)
+TOKENS, STEPS, HELD_OUT_ROWS, SEEDS = 64, 200, 64, (0, 1, 2)
 
 
 def bits(state, master):
