@@ -62,7 +62,7 @@ def with_fewer_bits(strategy: Strategy, shape: ModelShape | None = None) -> tupl
     """The strategy with each lossy saving that suits it, and those settings in words, if any."""
     is_mostly_frozen = shape is not None and shape.trainable < shape.parameters / 10
     keys: dict[str, Any] = {}
-    if is_mostly_frozen and not strategy.quantizes_frozen:
+    if shape and is_mostly_frozen and not shape.packed and not strategy.quantizes_frozen:
         keys["zero_quantized_nontrainable_weights"] = True
         strategy = replace(strategy, quantizes_frozen=True)
     if not is_mostly_frozen and strategy.can_compact_state and strategy.state_bits == 32:

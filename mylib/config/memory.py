@@ -33,6 +33,7 @@ MASTER_BYTES = {32: 4, 24: 1, 16: 0}
 
 _FP32 = 4
 _ENCODED = 34 / 32  # Bytes for an element in a block of the codec.
+_PACKED = 0.5
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _OFFLOAD_PLACES: dict[str, Place] = {"cpu": "host", "nvme": "disk"}
 _MOMENTS = {"lion": 1, "adagrad": 1, "sgd": 1, "rmsprop": 1}
@@ -58,6 +59,10 @@ class ModelShape:
     """The bytes by which that peak grows when the root's gradients stay until the pass ends."""
     offloaded_activations: int = 0
     """The bytes of pinned memory that `activations.offload` takes."""
+    packed: int = 0
+    """How many of the parameters bitsandbytes keeps in 4 bits."""
+    scales: int = 0
+    """The bytes of their scales, which every rank has whole."""
 
     @classmethod
     def of_count(cls, parameters: int) -> "ModelShape":
@@ -70,15 +75,21 @@ class ModelShape:
     def of_module(cls, model: Any, blocks: Mapping[int, int] | None = None) -> "ModelShape":
         """`blocks` gives each parameter's block by `id`. Without it, usual sizes are assumed."""
         sizes: Counter[int | None] = Counter()
+        packed = scales = 0
         for parameter in model.parameters():
-            sizes[(blocks or {}).get(id(parameter))] += parameter.numel()
+            numel = parameter.numel()
+            if (state := getattr(parameter, "quant_state", None)) is not None:
+                numel = math.prod(state.shape)
+                packed, scales = packed + numel, scales + state.absmax.nbytes
+            sizes[(blocks or {}).get(id(parameter))] += numel
         trained = [p.numel() for p in model.parameters() if p.requires_grad]
         parameters, root = sizes.total(), sizes.pop(None, 0)
         block = max(sizes.values(), default=0)
         if blocks is None:
             usual = cls.of_count(parameters)
             block, root = usual.block, usual.root
-        return cls(parameters, sum(trained), block, root, largest=max(trained, default=0))
+        largest = max(trained, default=0)
+        return cls(parameters, sum(trained), block, root, largest, packed=packed, scales=scales)
 
 
 def parse_count(text: str) -> float | None:
@@ -240,9 +251,12 @@ def _share(elements: int, ranks: int, sharded: bool = True) -> int:
 
 def _model_state(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]:
     stage, width, weights_place = strategy.stage, strategy.width, strategy.weights_place
-    encoded = shape.parameters - shape.trainable if strategy.quantizes_frozen and stage == 3 else 0
-    weights = _share(shape.parameters - encoded, ranks, stage == 3) * width
-    yield Part("weights", weights_place, weights + int(_share(encoded, ranks) * _ENCODED))
+    frozen = shape.parameters - shape.trainable - shape.packed
+    encoded = frozen if strategy.quantizes_frozen and stage == 3 else 0
+    plain = shape.parameters - shape.packed - encoded
+    kinds = (plain, width), (encoded, _ENCODED), (shape.packed, _PACKED)
+    weights = sum(_share(count, ranks, stage == 3) * size for count, size in kinds)
+    yield Part("weights", weights_place, int(weights))
     gradients = _share(shape.trainable, ranks, stage >= 2)
     yield Part("gradients", _gradients_place(strategy), gradients * width)
     # In fp32 the weights are their own master copy, unless the two live apart.
@@ -283,7 +297,10 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
     if stage == 3:
         ahead = max(shape.block, strategy.prefetch * gpu) if strategy.prefetch else 0
         gathered = min(shape.parameters, shape.root + shape.block + ahead)
-        yield Part("gathered units", "device", gathered * width, extra=True)
+        packed = (gathered - shape.root) * shape.packed // max(1, shape.parameters - shape.root)
+        nbytes = (gathered - packed) * width + int(packed * _PACKED)
+        yield Part("gathered units", "device", nbytes, extra=True)
+    yield Part("4-bit scales", "device", shape.scales, extra=True)
 
     # Autograd's gradients wait for the rest of their bucket or, in stage 3, of their unit.
     waiting = bucket * width

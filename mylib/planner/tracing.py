@@ -31,6 +31,7 @@ from mylib.torch_versions import (
     tree_leaves,
     writes_to_arguments,
 )
+from mylib.zero import packed
 from mylib.zero.cpu.tied_embeddings import adding_rows_in_place, find_tied
 from mylib.zero.storage.copier import Copier
 
@@ -173,7 +174,16 @@ def trace(
         fakes[id(buffer)] = (
             buffer.cpu().clone() if is_real else without_values(buffer, buffer.dtype)
         )
+    # bitsandbytes' product needs values, and keeps no more for backward than a frozen Linear does.
+    four_bit = [layer for _, layer in packed.layers_of(model) if layer.weight.quant_state]
+    for layer in four_bit:
+        state = layer.weight.quant_state
+        matrix = torch.empty(state.shape, dtype=state.dtype, device="meta")
+        fakes[id(layer.weight)] = nn.Parameter(without_values(matrix, dtype_of(matrix)), False)
+        fakes[id(state)] = None
     fake_model = copy.deepcopy(model, fakes).train()
+    for layer in four_bit:
+        fakes[id(layer)].__class__ = nn.Linear
     prepare(fake_model)
     link = HostLink(torch.device("cpu"), cast(Copier, _NoCopies()), counter.pinned_like)
     offloads = gpu and config.activations.offload

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -177,6 +178,26 @@ def test_frozen_parameters_have_no_gradients_or_optimizer_state():
     option = by_label(mylib.plan(model, {}))["stage 0"]
     sizes = [part(option, name) for name in ("weights", "gradients", "optimizer")]
     assert sizes == [16 * 64 * 4, 64 * 4, 64 * 8]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
+def test_4_bit_weights_count_half_a_byte_and_are_traced(storage):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def best(layer):
+        body = nn.Sequential(*(layer(256, 256, bias=False) for _ in range(4))).to("cpu")
+        model = nn.Sequential(nn.Linear(8, 256), body.requires_grad_(False))
+        option = mylib.plan(model, memory="1GB", batch=torch.ones(64, 8)).best
+        return {part.name: part.bytes for part in option.memory.parts}
+
+    plain, packed = (
+        best(nn.Linear),
+        best(partial(bitsandbytes.nn.Linear4bit, quant_storage=storage)),
+    )
+    assert plain["weights"] - packed["weights"] == 4 * 256 * 256 * (2 - 0.5)
+    assert packed["4-bit scales"] == 4 * 256 * 256 / 64
+    assert packed["activations"] == plain["activations"]
 
 
 def test_a_hugging_face_model_needs_only_its_config(ranks, tmp_path):
