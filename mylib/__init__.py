@@ -37,7 +37,17 @@ _HOMES = {
     "launch_job": "mylib.widgets",
     "plan": "mylib.planner",
 }
-_SUBPACKAGES = ("activations", "checkpoint", "comm", "events", "hf", "ops", "optim", "zero")
+_SUBPACKAGES = (
+    "activations",
+    "checkpoint",
+    "comm",
+    "events",
+    "hf",
+    "ops",
+    "optim",
+    "sequence",
+    "zero",
+)
 
 # This is the one place that names `compat`, which gives the packages DeepSpeed's spellings.
 _aliases.install()

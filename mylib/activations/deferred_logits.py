@@ -29,7 +29,7 @@ from mylib.torch_versions import (
     wrapper_tensor,
 )
 
-_METADATA = frozenset(
+METADATA = frozenset(
     """
     __hash__ __len__ device dim dtype element_size get_device is_complex is_cpu is_cuda
     is_floating_point is_meta is_nested is_sparse layout ndim numel requires_grad shape size
@@ -81,9 +81,8 @@ class DeferredLogits(Tensor):
 
     @classmethod
     def _operate(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
-        if name in _METADATA:
+        name = operation_name(func)
+        if name in METADATA:
             with ignoring_subclasses():
                 return func(*args, **kwargs)
         if args and isinstance(logits := args[0], cls):
@@ -176,6 +175,12 @@ class DeferredLogits(Tensor):
 
 
 _operate = never_compiled(DeferredLogits._operate, "mylib computes these logits in chunks")
+
+
+def operation_name(func: Any) -> str:
+    """That of a function or a property, as `__torch_function__` is given it."""
+    name: str = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name
 
 
 def state_of(layer: nn.Module) -> object:

@@ -52,11 +52,11 @@ def _mlps_inside(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if _may_be_mlp(child):
             yield child
-        elif not isinstance(child, nn.ModuleDict) and not _has_experts(child):
+        elif not isinstance(child, nn.ModuleDict) and not has_experts(child):
             yield from _mlps_inside(child)
 
 
-def _has_experts(module: nn.Module) -> bool:
+def has_experts(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList) and len(set(map(type, module))) < len(module)
 
 
@@ -72,7 +72,7 @@ def _may_be_mlp(module: nn.Module) -> bool:
         and dimensions[2] >= 2
         and not dimensions[3]
         and not hasattr(module, "in_features")
-        and not any(_has_experts(m) or keeps_running_statistics(m) for m in module.modules())
+        and not any(has_experts(m) or keeps_running_statistics(m) for m in module.modules())
     )
 
 

@@ -61,6 +61,10 @@ class Group:
             shared = connect_shared_memory(self._general, self.rank, self._while_waiting)
         self.transport: Transport = shared or self._general
 
+    def follow(self, other: "Group") -> None:
+        """Log its collectives too, to notice a member that waits there while others wait here."""
+        other._log.followers.append(self._log)
+
     def note(self, label: str) -> None:
         """Record a collective whose place in the order is fixed by construction."""
         self._log.add(label)

@@ -80,6 +80,7 @@ class CallLog:
         self.length = 0
         self.digest = 0
         self.last = ""
+        self.followers: list[CallLog] = []  # They get every label that this one does.
         self._rank = rank
         self._labels: deque[str] = deque(maxlen=KEPT_LABELS)
         self._lock = threading.Lock()
@@ -90,6 +91,8 @@ class CallLog:
             self.length += 1
         self.last = label
         self.digest = zlib.crc32(label.encode(), self.digest)
+        for follower in self.followers:
+            follower.add(label)
 
     def progress(self, labels: int = _REPORTED_LABELS) -> Progress:
         with self._lock:

@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,14 +19,15 @@ from mylib.torch_versions import process_groups
 class Topology:
     """Jobs that fall to the same ranks share one `Group`, and so one log of collectives.
 
-    All ranks share one copy of the state and each takes batches of its own, so `shard` and `batch`
-    are the world, and each rank is alone in `replicate`.
+    All ranks share one copy of the state, so `shard` is the world, and each rank is alone in
+    `replicate`. Unless sequences are split, `batch` is the world too.
     """
 
     world: Group  # Starts from rank 0's weights, decides on each step, and saves.
     shard: Group  # Divides a copy of the state, by reduce-scatter and all-gather.
     replicate: Group  # Holds the same shard, in different copies of the state.
     batch: Group  # Takes different batches, whose gradients are averaged.
+    sequence: Group  # Takes the same batch, and splits its tokens.
 
     @classmethod
     def open(cls, device: torch.device, transport: str) -> "Topology":
@@ -35,7 +36,17 @@ class Topology:
         world = Group(device, (ranks,), transport)
         # A lone rank sends nothing, and gloo is the transport that then sets nothing up.
         alone = Group(device, tuple((rank,) for rank in ranks), "gloo")
-        return cls(world=world, shard=world, replicate=alone, batch=world)
+        return cls(world=world, shard=world, replicate=alone, batch=world, sequence=alone)
+
+    def with_sequence_groups(self, size: int, transport: str) -> "Topology":
+        """A collective. Neighbours share a sequence, as they have the fastest links."""
+        ranks = self.world.ranks
+        neighbours = tuple(ranks[start : start + size] for start in range(0, len(ranks), size))
+        # Even if it has every rank, or its all-to-alls would queue behind the gradients.
+        sequence = Group(self.device, neighbours, transport)
+        sequence.follow(self.world)
+        batch = Group(self.device, tuple(ranks[start::size] for start in range(size)), "gloo")
+        return replace(self, batch=batch, sequence=sequence)
 
     @property
     def device(self) -> torch.device:
@@ -45,16 +56,13 @@ class Topology:
     def has_failed(self) -> bool:
         return any(group.failure is not None for group in vars(self).values())
 
-    def close(self) -> None:
-        for group in dict.fromkeys(vars(self).values()):
-            group.close()
 
-
-_topologies: dict[tuple[torch.device, str], Topology] = {}
+# By device and transport, and then by the size of the sequence groups.
+_topologies: dict[tuple[torch.device, str], dict[int, Topology]] = {}
 _default_group: weakref.ref[Any] | None = None
 
 
-def current_topology() -> Topology:
+def current_topology(sequence_size: int = 1) -> Topology:
     """The one that this process's engines share, so that their collectives are checked together.
 
     It lasts until exit, a failure, or the end of torch's default group. Opening it is a collective.
@@ -66,19 +74,27 @@ def current_topology() -> Topology:
         _close_all()  # Their process groups went with the default group that the user destroyed.
     join()
     _default_group = weakref.ref(dist.group.WORLD)
-    if key in _topologies and _topologies[key].has_failed:
-        _topologies.pop(key).close()
+    if any(each.has_failed for each in _topologies.get(key, {}).values()):
+        _close(_topologies.pop(key))
     if key not in _topologies:
-        _topologies[key] = Topology.open(*key)
+        _topologies[key] = {1: Topology.open(*key)}
         # Registered after `join`'s handler, so that it runs before that one.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
-    return _topologies[key]
+    by_size = _topologies[key]
+    if sequence_size not in by_size:
+        by_size[sequence_size] = by_size[1].with_sequence_groups(sequence_size, key[1])
+    return by_size[sequence_size]
+
+
+def _close(by_size: dict[int, Topology]) -> None:
+    for group in dict.fromkeys(g for each in by_size.values() for g in vars(each).values()):
+        group.close()
 
 
 def _close_all() -> None:
     while _topologies:
-        _topologies.popitem()[1].close()
+        _close(_topologies.popitem()[1])
 
 
 def _never_close() -> None:

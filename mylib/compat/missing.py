@@ -15,7 +15,7 @@ _SHARD = "ZeRO stage 3 shards a model that is too large for one device."
 _LACKS = {
     f"pipeline parallelism. {_SHARD}": "pipe runtime.pipe PipelineModule PipelineEngine",
     f"tensor parallelism. {_SHARD}": "tp_model_init module_inject runtime.tensor_parallel",
-    "sequence parallelism. The `activations` switches make room for longer sequences.": (
+    "sequence parallelism of DeepSpeed's kind. Set sequence_parallel_size in the config.": (
         "sequence runtime.sequence_parallel"
     ),
     "expert parallelism. A mixture of experts made of plain torch modules trains in any stage.": (

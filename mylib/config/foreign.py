@@ -42,7 +42,9 @@ class ForeignKeys(Block):
     prescale_gradients: bool = harmless(False, "Divide before summing. mylib sums in fp32.")
     gradient_predivide_factor: float = harmless(1.0, "Divide before summing.", gt=0)
     fp32_allreduce: bool = harmless(False, "Sum in fp32, as mylib does by default.")
-    seq_parallel_communication_data_type: str | None = harmless(None, "For sequence parallelism.")
+    seq_parallel_communication_data_type: str | None = harmless(
+        None, "Attention's inputs are sent as they are."
+    )
     sparse_gradients: bool = harmless(False, "Compress embeddings' gradients in transit.")
     graph_harvesting: bool = harmless(False, "Capture parts of the update in CUDA graphs.")
     use_data_before_expert_parallelism: bool = harmless(False, "Order of experts' groups.")
@@ -98,7 +100,6 @@ class ForeignKeys(Block):
     expert_parallel: Foreign = refused(
         None, "mylib lacks expert parallelism. Stage 3 shards the experts.", when=_enabled
     )
-    sequence_parallel_size: int = refused(1, "mylib lacks sequence parallelism. Remove the key.")
     amp: Foreign = refused(
         None, "mylib lacks Apex AMP. Use `fp16`, `bf16` or `torch_autocast`.", when=_enabled
     )

@@ -61,10 +61,17 @@ def fill(document: dict[str, Any], world_size: int) -> list[Problem]:
     _drop_autos(document)
     # A resolved config is logged and saved, so it holds no secret.
     (document.get("comet") or {}).pop("api_key", None)
-    problems += _fill_batch_sizes(document, world_size, autos)
+    size = document.get("sequence_parallel_size", 1)
+    problems += check_sequence_size(size, world_size)
+    problems += _fill_batch_sizes(document, max(1, world_size // size), autos)
     if scheduler := document.get("scheduler"):
         problems += _fill_schedule(scheduler, document.get("total_steps"), autos)
     return problems
+
+
+def check_sequence_size(size: int, ranks: int) -> list[Problem]:
+    message = f"is {size}, which doesn't divide the {ranks} rank(s); choose one that does"
+    return [Problem("sequence_parallel_size", message)] if ranks % size else []
 
 
 def _drop_autos(block: dict[str, Any]) -> None:
@@ -86,8 +93,9 @@ def _fill_batch_sizes(document: dict[str, Any], ranks: int, autos: list[str]) ->
     micro = micro or max(1, (total or 0) // (steps * ranks))
     product = micro * steps * ranks
     if total and total != product:
+        unit = "sequence group" if document.get("sequence_parallel_size", 1) > 1 else "rank"
         message = (
-            f"is {total}, but micro-batch {micro} x accumulation {steps} x {ranks} rank(s) is "
+            f"is {total}, but micro-batch {micro} x accumulation {steps} x {ranks} {unit}(s) is "
             f"{product}; make it {product}, or change one of the others"
         )
         problems.append(Problem(BATCH_KEYS[0], message))

@@ -182,6 +182,12 @@ class Keys(Block):
     scheduler: Scheduler | None = key(None, "Used unless `initialize` is given a scheduler.")
     zero_optimization: Zero = key(Zero(), "Sharding and offload. Sizes count elements.")
     activations: Activations = key(Activations(), "Less memory for long sequences.")
+    sequence_parallel_size: int = key(
+        1,
+        "Groups of this many ranks are given the same batch, and split its tokens. A group counts "
+        "as one rank in `train_batch_size`.",
+        gt=0,
+    )
     bf16: Bf16 = key(Bf16(), "Training in bfloat16.")
     fp16: Fp16 = key(Fp16(), "Training in float16.")
     torch_autocast: TorchAutocast = key(TorchAutocast(), "Mixed precision by operation.")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from mylib.comm import Group, get_local_rank
+from mylib.comm import Topology, get_local_rank
 from mylib.config import ResolvedConfig
 from mylib.engine import routing
 from mylib.engine.engine import Engine
@@ -23,13 +23,18 @@ from mylib.zero.storage.shard import COMPUTE
 
 
 def shard_dataset(
-    dataset: Any, config: ResolvedConfig, group: Group, collate_fn: Collate | None, **options: Any
+    dataset: Any,
+    config: ResolvedConfig,
+    topology: Topology,
+    collate_fn: Collate | None,
+    **options: Any,
 ) -> ShardedLoader:
+    group = topology.batch
     defaults: dict[str, Any] = {
         "batch_size": config.train_micro_batch_size_per_gpu,
         "drop_last": config.dataloader_drop_last,
         "pin_memory": group.device.type == "cuda",
-        "exchange": group.exchange,
+        "exchange": topology.world.exchange,
     }
     return ShardedLoader(
         dataset, rank=group.rank, world_size=group.size, collate_fn=collate_fn, **defaults | options
@@ -235,7 +240,7 @@ class DeepSpeedEngine(Engine):
         if data_sampler is not None:
             return torch.utils.data.DataLoader(dataset, sampler=data_sampler, **options)
         return shard_dataset(
-            dataset, self.config, self.topology.batch, shuffle=route == "train", **options
+            dataset, self.config, self.topology, shuffle=route == "train", **options
         )
 
     def compile(
@@ -278,7 +283,7 @@ class DeepSpeedEngine(Engine):
 
     def _rebatch(self, **sizes: int | None) -> None:
         config, train = (
-            self.config.updated(sizes).resolve(self.topology.batch.size),
+            self.config.updated(sizes).resolve(self.group.size),
             self.train_state,
         )
         if config.gradient_accumulation_steps != self.config.gradient_accumulation_steps:

@@ -23,6 +23,7 @@ from mylib.engine.totals import Totals
 from mylib.engine.train_state import TrainState
 from mylib.errors import MylibError
 from mylib.events import Request
+from mylib.sequence.parallelism import SequenceParallelism
 from mylib.torch_versions import is_compiling
 from mylib.zero.export import gather_state_dict
 from mylib.zero.init.assembly import build_state, follow_model
@@ -77,7 +78,7 @@ class Engine(nn.Module):
     ) -> None:
         super().__init__()
         self.module = model
-        self.topology = startup.open_topology()
+        self.topology = startup.open_topology(config)
         self.group, self.device = self.topology.world, self.topology.device
         self.max_grad_norm = config.gradient_clipping
         self.last_metrics: dict[str, float] = {}
@@ -86,11 +87,13 @@ class Engine(nn.Module):
         self._unfinished: Totals | None = None  # Of the script's `optimizer.step()`, until it ends.
         self._meter = Meter(self.device, breakdown=config.wall_clock_breakdown)
         self._switches = Switches(model, config)
+        self._sequence_parallelism = SequenceParallelism(model, config)
         self.kernels = startup.prepare_kernels(config, self.device)
         tracking.attach(config, model, self.group.rank, weights=self.full_state_dict)
         with self._explain_out_of_memory(config):
             self.state = build_state(model, config, optimizer, self.topology)
         self._switches.apply(self.device)
+        self._sequence_parallelism.apply(self.topology.sequence)
         self.train_state = TrainState(config, self.state, optimizer, scheduler, loader)
         self.scaler = self.state.scaler
         if config.zero_optimization.stage == 3:
@@ -298,6 +301,7 @@ class Engine(nn.Module):
                 # While a save's error is being raised, this ends the MLflow run as failed.
                 tracking.flush(self.module)
                 self.state.end_training()
+                self._sequence_parallelism.remove()
                 self._switches.remove()
                 vars(self.module).pop(_KEEP_ALIVE, None)
 

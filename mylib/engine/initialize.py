@@ -48,7 +48,8 @@ def initialize(
     if mpu is not None or mesh_param is not None:
         raise Unsupported.feature(
             "initialize(mpu=...)" if mpu is not None else "initialize(mesh_param=...)",
-            "tensor or sequence parallelism. Every rank is data-parallel.",
+            "tensor or sequence parallelism with groups of the script's own. To split sequences, "
+            "set sequence_parallel_size in the config.",
         )
     given = Config.load(_config_source(args, config, config_params))
     init_distributed(distributed_port=distributed_port)
@@ -62,7 +63,8 @@ def initialize(
 
     loader = None
     if training_data is not None:
-        loader = shard_dataset(training_data, resolved, topology.batch, collate_fn)
+        topology = current_topology(resolved.sequence_parallel_size)
+        loader = shard_dataset(training_data, resolved, topology, collate_fn)
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
     made = _make_optimizer(optimizer, resolved, parameters, model)
     scheduler = _make_scheduler(lr_scheduler, resolved, made)
@@ -76,7 +78,7 @@ def resolve_config(model: nn.Module, config: Config) -> ResolvedConfig:
     topology = current_topology()
     if "zero_optimization.stage" in config.autos():
         config = config.updated({"zero_optimization.stage": _choose_stage(model, config, topology)})
-    resolved = config.resolve(topology.batch.size)
+    resolved = config.resolve(topology.world.size)
     if resolved.checkpoint.use_node_local_storage:
         _check_one_machine(topology)
     if topology.world.rank == 0 and (keys := [note.partition(":")[0] for note in resolved.notes()]):

@@ -13,11 +13,11 @@ from mylib.private_folders import hide_torchs_cache
 from mylib.processes import usable_cores
 
 
-def open_topology() -> Topology:
+def open_topology(config: ResolvedConfig) -> Topology:
     hide_torchs_cache()
     atexit.unregister(hide_torchs_cache)
     atexit.register(hide_torchs_cache)  # torch makes the folder only once its compiler is imported.
-    topology = current_topology()
+    topology = current_topology(config.sequence_parallel_size)
     if topology.device.type == "cuda":
         torch.cuda.set_device(topology.device)
     answers = topology.world.exchange("initialize", json.dumps(environment.fingerprint()).encode())

@@ -48,7 +48,9 @@ class Gradients:
         # During a backward pass, what turns its gradients' loss scale into this model's.
         self.incoming_factor: float | None = None
         self._group = topology.shard
-        self._ranks = topology.batch.size
+        self._batches = topology.batch.size
+        # Each rank of a sequence group has its part of the gradient times the group's size.
+        self._divisor = topology.sequence.size * (1 if settings.sums_gradients else self._batches)
         self._settings = settings
         self._stage = settings.stage
         self._allocator = allocator
@@ -119,7 +121,7 @@ class Gradients:
         """Set aside a gradient of this rank's that no backward pass has brought."""
         if self._settings.sums_gradients:
             # These are always averaged, or `p.grad = p.grad.clone()` would multiply the gradient.
-            grad = grad.float() / self._ranks
+            grad = grad.float() / self._batches
         grads = self._set_aside.setdefault(bucket, [None] * len(bucket.indices))
         position = bucket.indices.index(index)
         grads[position] = _sum_of(grads[position], grad)
@@ -147,7 +149,7 @@ class Gradients:
         else:
             flats = self._pack(bucket)
         for number, (piece, flat) in enumerate(zip(pieces, flats, strict=True)):
-            scale = 1.0 if self._settings.sums_gradients else 1 / self._ranks
+            scale = 1 / self._divisor
             if flat.dtype is torch.float16 and self._group.transport.sums_in_transit:
                 flat, scale = flat.mul_(scale), 1.0  # The sum could overflow where the mean won't.
             add_up = partial(self._add_up, bucket, number, piece, again, scale)
