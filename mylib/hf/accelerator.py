@@ -24,9 +24,10 @@ from mylib.engine.initialize import resolve_config
 from mylib.errors import ConfigError, MylibError
 from mylib.hf import iterables
 from mylib.hf.accelerator_saving import AcceleratorSaving
-from mylib.hf.auto_values import DEFAULT_CONFIG, Setting, fill, model_settings
+from mylib.hf.auto_values import DEFAULT_CONFIG, Setting, fill, model_settings, sequence_size
 from mylib.hf.engine import HfEngine
 from mylib.hf.full_weights import gather_to_generate, weights_of
+from mylib.hf.sequence_groups import SequenceGroups
 from mylib.optim.factory import build_optimizer, build_scheduler
 from mylib.optim.schedules import Schedule
 
@@ -59,7 +60,7 @@ class EngineOptimizer(AcceleratedOptimizer):
         return self.engine.skipped_last_step
 
 
-class Accelerator(AcceleratorSaving, accelerate.Accelerator):
+class Accelerator(AcceleratorSaving, SequenceGroups, accelerate.Accelerator):
     """Takes accelerate's arguments, and a mylib config as `config=` or in a `deepspeed_plugin=`.
 
     It has no engine until `prepare` is given a model with its optimizer. From then on `engine` is
@@ -79,6 +80,11 @@ class Accelerator(AcceleratorSaving, accelerate.Accelerator):
         if plugin := options.pop("deepspeed_plugin", None):
             config = config or plugin.deepspeed_config
         self._config = Config.load(config or DEFAULT_CONFIG)
+        if sequence_size(self._config) > 1:
+            raise ConfigError(
+                "mylib.hf.Accelerator doesn't follow sequence_parallel_size. Use mylib.hf.Trainer "
+                "or mylib.initialize, or remove the key."
+            )
         self._fixed_clipping = isinstance(self._config.value("gradient_clipping"), float)
         refuse_other_engines()
         comm.join()

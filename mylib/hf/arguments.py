@@ -17,7 +17,7 @@ from mylib.hf.auto_values import DEFAULT_CONFIG, overridden_arguments
 
 _REFUSED = {
     "fsdp": "ZeRO shards the model already",
-    "parallelism_config": "mylib is data-parallel only",
+    "parallelism_config": "to split sequences, set sequence_parallel_size in the config",
     "auto_find_batch_size": "ranks can't recover from running out of memory; see mylib.plan",
 }
 

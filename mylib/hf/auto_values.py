@@ -61,6 +61,15 @@ def _agree(given: Any, value: Any) -> bool:
     return bool(given == value)
 
 
+def sequence_size(config: Config) -> int:
+    size = config.sequence_parallel_size
+    return 1 if is_auto(size) else size
+
+
+def _batches_at_once(config: Config, ranks: int) -> int:
+    return max(1, ranks // sequence_size(config))
+
+
 def overridden_arguments(config: Config, args: Any, ranks: int) -> dict[str, Any]:
     """The training arguments that a config with `overrides_trainer` replaces."""
     given = {path: config.value(path) for path in (*_ARGUMENTS, "train_batch_size")}
@@ -72,16 +81,17 @@ def overridden_arguments(config: Config, args: Any, ranks: int) -> dict[str, Any
         micro, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
         known, unknown = (micro, accumulation) if micro in values else (accumulation, micro)
         size = values.get(known, getattr(args, known))
-        values.setdefault(unknown, max(total // (ranks * size), 1))
+        values.setdefault(unknown, max(total // (_batches_at_once(config, ranks) * size), 1))
     return values
 
 
 def trainer_settings(config: Config, args: Any, steps: int | None) -> Iterator[Setting]:
     """What TrainingArguments say. `steps` is the length of training, if there is any."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    batches = _batches_at_once(config, args.world_size)
     if args.accelerator_config.split_batches:
-        micro = max(1, micro // args.world_size)
-    total = micro * accumulation * args.world_size
+        micro = max(1, micro // batches)
+    total = micro * accumulation * batches
     for path, value, source in (
         ("train_micro_batch_size_per_gpu", micro, "per_device_train_batch_size"),
         ("gradient_accumulation_steps", accumulation, "gradient_accumulation_steps"),

@@ -21,7 +21,14 @@ from mylib.engine.initialize import resolve_config
 from mylib.events import Request
 from mylib.hf.accelerator import Accelerator, EngineOptimizer, skip_within_the_epoch
 from mylib.hf.arguments import ArgumentsMixin, set_up_for_these_ranks, training_config
-from mylib.hf.auto_values import Setting, fill, model_settings, run_settings, trainer_settings
+from mylib.hf.auto_values import (
+    Setting,
+    fill,
+    model_settings,
+    run_settings,
+    sequence_size,
+    trainer_settings,
+)
 from mylib.hf.by_name import loading_in_shards
 from mylib.hf.engine import HfEngine
 from mylib.hf.full_weights import generate_in_shards
@@ -32,6 +39,7 @@ from mylib.zero import registry
 
 _ONLY_EVALUATED = {
     **dict.fromkeys(["optimizer", "activations", "checkpoint"]),
+    **dict.fromkeys(["sequence_parallel_size", "train_batch_size"]),
     "mlflow": {"enabled": False},  # The trained model's engine is the one that describes the run.
 }
 
@@ -72,6 +80,7 @@ class TrainerMixin(TrainerSaving):
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.leave_precision_to_the_engine()
+        self.accelerator.split_sequences(sequence_size(training_config(self.args)))
         self.accelerator.shard_frozen = self._shard_frozen
         # This early because newer TRL computes reference log-probabilities in its constructor.
         if isinstance(model := getattr(self, "model", None), nn.Module):
@@ -98,6 +107,12 @@ class TrainerMixin(TrainerSaving):
         values = super().set_initial_training_values(*args, **options)
         self._resolved = self._resolve_config(steps=values[-1])
         return values
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(super().get_total_train_batch_size(args) // self._sequence_size())
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return int(super().floating_point_ops(inputs) // self._sequence_size())
 
     def create_optimizer(self, *args: Any, **options: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
@@ -180,6 +195,9 @@ class TrainerMixin(TrainerSaving):
         for callback in list(self.callback_handler.callbacks):
             if isinstance(callback, MLflowCallback):
                 self.remove_callback(callback)
+
+    def _sequence_size(self) -> int:
+        return int(self.accelerator.sequence_parallel_size)
 
     def _assumptions(self) -> object:
         return [each.requires_grad for each in self.model.parameters()], self.args.to_dict()
