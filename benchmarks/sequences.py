@@ -90,7 +90,9 @@ def without_arithmetic():
     class OnlyAllocating(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             kwargs = kwargs or {}
-            is_large = any(torch.is_tensor(x) and x.is_cuda and x.nbytes > 1 << 20 for x in args)
+            # Token ids and positions keep their values, as transformers branches on them.
+            floats = (x for x in args if torch.is_tensor(x) and x.is_cuda and x.is_floating_point())
+            is_large = any(each.nbytes > 1 << 20 for each in floats)
             is_new = all(result.alias_info is None for result in func._schema.returns)
             if not is_large or not is_new or func._schema.is_mutable or "device" in kwargs:
                 return func(*args, **kwargs)

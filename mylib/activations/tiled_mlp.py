@@ -77,7 +77,10 @@ class TiledMlp(ForwardWrapper):
 
     def _is_watched(self) -> bool:
         _, *layers = self.module.modules()
-        if is_watched := any(forward_hook_tables(layer)[1] for layer in layers):
+        hooks = (hook for layer in layers for hook in forward_hook_tables(layer)[1].values())
+        # mylib's own, on quantized layers, don't look at the output.
+        homes = (str(getattr(hook, "__module__", None)) for hook in hooks)
+        if is_watched := any(not home.startswith("mylib.") for home in homes):
             warn_once(
                 f"activations.tiled_mlp skips each {type(self.module).__name__} that has a forward "
                 "hook on one of its layers, as the hook would see tiles with no gradients."

@@ -22,7 +22,7 @@ _SMALL = {
 }
 _GPT2 = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 64, "initializer_range": 0.3}
 _BART = {"d_model": 8, "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 12}
-_EXPERTS = {"num_local_experts": 3, "output_router_logits": True, "experts_implementation": "eager"}
+_EXPERTS = {"num_local_experts": 3, "output_router_logits": True}
 ARCHITECTURES = {
     "Llama": _SMALL,
     "GPT2": _GPT2 | {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},  # Tied, with Conv1D.

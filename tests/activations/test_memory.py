@@ -88,8 +88,10 @@ def test_offload_with_graphs_that_are_dropped_kept_or_edited(ranks):
     assert "modified by an inplace operation" in on_ranks(ranks, run)
 
 
-@pytest.mark.parametrize("switches", [*((each,) for each in SWITCHES), SWITCHES], ids="+".join)
-def test_the_planners_peak(ranks, switches):
+@pytest.mark.parametrize("switch", [*SWITCHES, "all"])
+def test_the_planners_peak(ranks, switch):
+    switches = SWITCHES if switch == "all" else [switch]
+
     def ratio(stage, precision):
         sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
         model, text = build("Llama", vocab_size=1000, **sizes), torch.ones(3, 512, dtype=torch.long)

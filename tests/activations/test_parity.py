@@ -36,7 +36,8 @@ def test_each_switch_alone_and_all_together(ranks, name, switches, stage):
     check(ranks, job_for(name), switches, [stage])
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "Bart"])
+# The simulated GPU lacks an operator of Mixtral's.
+@pytest.mark.parametrize("name", [pytest.param("Mixtral", marks=pytest.mark.cpu), "Bart"])
 def test_models_with_losses_of_their_own(ranks, name):
     check(ranks, job_for(name), SWITCHES[:3], stages=(1, 3))
 

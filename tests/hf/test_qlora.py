@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import mylib
+from mylib.activations import tiled_mlp
 from mylib.zero import registry
+from tests.activations.models import tiny_tiles
 from tests.devices import DEVICE, is_simulated
 from tests.engine.harness import Job, Stack, error_of, inputs
 from tests.engine.test_placement import offloaded
@@ -83,6 +85,22 @@ def test_every_stage_and_place_trains_as_plain_torch(ranks, tmp_path, storage, n
     found, expected = ranks(2, run)[0]
     for weights in found:
         assert_trained_alike(weights, expected)
+
+
+def test_4_bit_blocks_are_recomputed_offloaded_and_tiled(ranks):
+    def loss(model, rank, micro):
+        return model(torch.cat([inputs(rank, micro + 9 * i) for i in range(5)])).square().mean()
+
+    switches = dict.fromkeys(["recompute", "offload", "tiled_mlp"], True)
+    job = job_for(torch.uint8, loss=loss, config={"activations": switches})
+
+    def run():
+        with tiny_tiles(), mock.patch.object(tiled_mlp, "tiled", wraps=tiled_mlp.tiled) as tiled:
+            weights = job.train(3)
+        assert tiled.called
+        return weights, job.reference(2)
+
+    assert_trained_alike(*ranks(2, run)[0])
 
 
 @pytest.mark.parametrize(
