@@ -95,6 +95,10 @@ class Config(ForeignKeys, Keys):
             and not resolving.is_refused(field, value)
         ]
 
+    def sequence_size(self) -> int:
+        """`sequence_parallel_size`, which is 1 if it is "auto"."""
+        return 1 if is_auto(self.sequence_parallel_size) else self.sequence_parallel_size
+
     def resolve(self, world_size: int) -> "ResolvedConfig":
         """The config of a run on `world_size` ranks. Raises what can't be filled or is refused."""
         document = self.to_dict()

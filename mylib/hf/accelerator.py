@@ -24,7 +24,7 @@ from mylib.engine.initialize import resolve_config
 from mylib.errors import ConfigError, MylibError
 from mylib.hf import iterables
 from mylib.hf.accelerator_saving import AcceleratorSaving
-from mylib.hf.auto_values import DEFAULT_CONFIG, Setting, fill, model_settings, sequence_size
+from mylib.hf.auto_values import DEFAULT_CONFIG, Setting, fill, model_settings
 from mylib.hf.engine import HfEngine
 from mylib.hf.full_weights import gather_to_generate, weights_of
 from mylib.hf.sequence_groups import SequenceGroups
@@ -80,7 +80,7 @@ class Accelerator(AcceleratorSaving, SequenceGroups, accelerate.Accelerator):
         if plugin := options.pop("deepspeed_plugin", None):
             config = config or plugin.deepspeed_config
         self._config = Config.load(config or DEFAULT_CONFIG)
-        if sequence_size(self._config) > 1:
+        if self._config.sequence_size() > 1:
             raise ConfigError(
                 "mylib.hf.Accelerator doesn't follow sequence_parallel_size. Use mylib.hf.Trainer "
                 "or mylib.initialize, or remove the key."

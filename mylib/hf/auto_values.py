@@ -61,13 +61,8 @@ def _agree(given: Any, value: Any) -> bool:
     return bool(given == value)
 
 
-def sequence_size(config: Config) -> int:
-    size = config.sequence_parallel_size
-    return 1 if is_auto(size) else size
-
-
 def _batches_at_once(config: Config, ranks: int) -> int:
-    return max(1, ranks // sequence_size(config))
+    return max(1, ranks // config.sequence_size())
 
 
 def overridden_arguments(config: Config, args: Any, ranks: int) -> dict[str, Any]:

@@ -21,14 +21,7 @@ from mylib.engine.initialize import resolve_config
 from mylib.events import Request
 from mylib.hf.accelerator import Accelerator, EngineOptimizer, skip_within_the_epoch
 from mylib.hf.arguments import ArgumentsMixin, set_up_for_these_ranks, training_config
-from mylib.hf.auto_values import (
-    Setting,
-    fill,
-    model_settings,
-    run_settings,
-    sequence_size,
-    trainer_settings,
-)
+from mylib.hf.auto_values import Setting, fill, model_settings, run_settings, trainer_settings
 from mylib.hf.by_name import loading_in_shards
 from mylib.hf.engine import HfEngine
 from mylib.hf.full_weights import generate_in_shards
@@ -80,7 +73,7 @@ class TrainerMixin(TrainerSaving):
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.leave_precision_to_the_engine()
-        self.accelerator.split_sequences(sequence_size(training_config(self.args)))
+        self.accelerator.split_sequences(training_config(self.args).sequence_size())
         self.accelerator.shard_frozen = self._shard_frozen
         # This early because newer TRL computes reference log-probabilities in its constructor.
         if isinstance(model := getattr(self, "model", None), nn.Module):
