@@ -16,7 +16,7 @@ _LACKS = {
     f"pipeline parallelism. {_SHARD}": "pipe runtime.pipe PipelineModule PipelineEngine",
     f"tensor parallelism. {_SHARD}": "tp_model_init module_inject runtime.tensor_parallel",
     "sequence parallelism of DeepSpeed's kind. Set sequence_parallel_size in the config.": (
-        "sequence runtime.sequence_parallel"
+        "sequence.layer sequence.cross_entropy sequence.fpdt_layer runtime.sequence_parallel"
     ),
     "expert parallelism. A mixture of experts made of plain torch modules trains in any stage.": (
         "moe"

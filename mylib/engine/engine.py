@@ -23,7 +23,7 @@ from mylib.engine.totals import Totals
 from mylib.engine.train_state import TrainState
 from mylib.errors import MylibError
 from mylib.events import Request
-from mylib.sequence.parallelism import SequenceParallelism
+from mylib.sequence.parallelism import SequenceParallelism, warn_if_unused
 from mylib.torch_versions import is_compiling
 from mylib.zero.export import gather_state_dict
 from mylib.zero.init.assembly import build_state, follow_model
@@ -335,6 +335,7 @@ class Engine(nn.Module):
             self._stepper.log_skip(f"Step {self.global_steps}")
         if self.group.rank == 0:
             self._print_breakdown()
+            warn_if_unused(self.topology.sequence)
         self._stepper.update_loss_scale(overflow=skipped)
         if train.skipped_in_a_row >= self.config.max_skipped_steps:
             raise MylibError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from mylib.activations.tiling import spans
 from mylib.sequence.documents import Document, Row
 
 # Fewer queries at a time wouldn't keep a GPU busy.
@@ -87,14 +88,16 @@ def _attend_in_blocks(
         weigh = scoring.sdpa if scoring.fits_sdpa else partial(_by_hand, scoring=scoring)
         return weigh(q, k, v, is_seen | sees_none).masked_fill(sees_none, 0)
 
-    outputs = []
-    for start, block in zip(range(0, len(document), _BLOCK), q.split(_BLOCK, 2), strict=True):
-        queries = slice(start, start + _BLOCK)
+    outputs, start = [], len(document)
+    # From the end, where queries see the most keys, as the planner runs only the first few spans.
+    for span in spans(len(document), _BLOCK):
+        queries = slice(start := len(document) - span.stop, len(document) - span.start)
         keys = slice(max(0, start - window + 1), queries.stop)
-        inputs = (block, k[:, :, keys], v[:, :, keys], queries, keys)
+        inputs = (q[:, :, queries], k[:, :, keys], v[:, :, keys], queries, keys)
         # Kept for backward, the blocks' masks would add up to the dense one.
         outputs.append(checkpoint(attend_to, *inputs, use_reentrant=False))
-    return torch.cat(outputs, 2)
+    not_run = v.new_empty(*v.shape[:2], start, v.shape[3], dtype=outputs[0].dtype)
+    return torch.cat([not_run, *reversed(outputs)], 2)
 
 
 def _by_hand(q: Tensor, k: Tensor, v: Tensor, is_seen: Tensor, scoring: Scoring) -> Tensor:

@@ -5,11 +5,12 @@ from typing import Any
 from torch import nn
 
 from mylib.activations import structure
-from mylib.activations.wrapping import ForwardWrapper
+from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.comm import Group
 from mylib.config import Config
 from mylib.sequence.causal_lm import SplitCall, refusal
 from mylib.sequence.interception import InterceptedAttention, WholeLengthRotary, find_attention
+from mylib.sequence.splitting import groups_in_use
 from mylib.sequence.ulysses import check_heads
 
 
@@ -22,13 +23,16 @@ class SequenceParallelism:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self._wrappers: list[ForwardWrapper] = []
         self._models: list[nn.Module] = []
-        size = config.sequence_parallel_size
-        if isinstance(size, int) and size > 1:
+        if (size := config.sequence_size()) > 1:
             self._models = list(structure.find_language_models(model))
             if not self._models and any(map(_is_from_transformers, model.modules())):
                 raise refusal(model, "it isn't a causal language model that takes `labels`")
             for each in self._models:
                 _check(each, size, config.zero_optimization.stage)
+
+    @property
+    def splits_calls(self) -> bool:
+        return bool(self._models)
 
     def apply(self, group: Group, *, has_values: bool = True) -> None:
         """After the `activations` switches, which then see only this rank's part."""
@@ -41,6 +45,16 @@ class SequenceParallelism:
     def remove(self) -> None:
         while self._wrappers:
             self._wrappers.pop().remove()
+
+
+def warn_if_unused(group: Group) -> None:
+    """For the end of a step."""
+    if group.size > 1 and group not in groups_in_use:
+        warn_once(
+            f"sequence_parallel_size is {group.size}, but no batch has been split, so a group's "
+            "ranks repeat each other's work. A model that isn't from transformers must call "
+            "mylib.sequence.split and mylib.sequence.attention."
+        )
 
 
 def _is_from_transformers(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ the mean over the groups. That holds for any loss that a script builds on the jo
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from mylib.comm import Group
 from mylib.comm.order import name_ranks
 from mylib.errors import MylibError
 from mylib.sequence.documents import Document, Row, packed_row, padded_row
+
+groups_in_use: WeakSet[Group] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Split:
         given = (tokens, attention_mask, position_ids, *also_shared)
         _, mask, positions, *_ = on_host = [t if t is None else t.detach().cpu() for t in given]
         _require_same(group, on_host)
+        groups_in_use.add(group)
         if tokens.dim() < 2 or not tokens.shape[:2].numel():
             raise MylibError(
                 "sequence_parallel_size splits tokens of shape (batch, length), and was given "
