@@ -23,6 +23,7 @@ _GPUS_IN_A_HOST = 8
 _HOST_BYTES_PER_GPU_BYTE = 2
 _DISK_BYTES_IN_A_HOST = 10**12
 _MOST_RANKS = 2**16
+_LARGEST_GROUP = 32  # That is advised. Few models have more attention heads to divide.
 
 # Fastest first. Disk costs more than the link to the host, and that more than the network. Stage 1
 # sends what stage 0 does, but splits the update between the ranks.
@@ -151,6 +152,13 @@ class _Trials:
                 if option and _offload_depth(option) < _offload_depth(best):
                     best = option
                     advice = f"It would fit in {option.label} if you turn on {in_words(keys)}."
+        # Splitting takes the links between the ranks at every layer, so it comes last.
+        for changes, words in self._splits(config) if best is None else ():
+            with suppress(ConfigError):
+                split = self.describe(config.updated(changes), workload).shape
+                if split.activations is not None and (option := self._best(split)):
+                    advice = f"It would fit in {option.label} with {words}."
+                    break
         yield from filter(None, [advice])
 
     def longest(self, config: Config, workload: Workload) -> tuple[int, list[str]]:
@@ -169,9 +177,21 @@ class _Trials:
                 most = self._longest(config.updated(dict.fromkeys(keys, True)), workload)
                 if most > length:
                     notes.append(f"With {in_words(keys)} it would have {most:,}.")
+        for changes, words in list(self._splits(config))[-1:]:
+            with suppress(ConfigError):
+                most = self._longest(config.updated(changes), workload)
+                notes += [f"With {words} it would have {most:,}."] * (most > length)
         if positions := self.describe.positions:
             notes.append(f"The model's own config allows for {positions:,}.")
         return length, notes
+
+    def _splits(self, config: Config) -> Iterator[tuple[dict[str, Any], str]]:
+        """Each larger `sequence_parallel_size` beside all the switches, and that in words."""
+        *_, switches = (), *more_switches(config, self.describe.can_use)
+        for size in range(config.sequence_size() + 1, min(self.ranks, _LARGEST_GROUP) + 1):
+            if self.ranks % size == 0 and self.describe.can_split(size):
+                changes = dict.fromkeys(switches, True) | {"sequence_parallel_size": size}
+                yield changes, in_words((*switches, f"a sequence_parallel_size of {size}"))
 
     def _longest(self, config: Config, workload: Workload) -> int:
         stages = [3] if self.strategy.parameter_place != "device" else range(4)
@@ -237,7 +257,8 @@ def _micro_batch(config: Config, ranks: int) -> int:
     """Raises if the config's batch sizes can't be had on these ranks."""
     sizes = {path: config.value(path) for path in BATCH_KEYS if isinstance(config.value(path), int)}
     if not sizes.keys() & BATCH_KEYS[:2]:
-        return 1
+        sizes["train_micro_batch_size_per_gpu"] = 1
+    sizes["sequence_parallel_size"] = config.sequence_size()
     return Config.load(sizes).resolve(ranks).train_micro_batch_size_per_gpu
 
 
@@ -285,7 +306,8 @@ def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:
             return f"Nothing fits. {ranks} such ranks would, with {option.label}."
     return (
         "Nothing fits on any number of such ranks: the activations and the gathered units aren't "
-        "shared. Use a smaller micro-batch, the `activations` switches or a larger device."
+        "shared. Use a smaller micro-batch, the `activations` switches, sequence_parallel_size or "
+        "a larger device."
     )
 
 

@@ -67,6 +67,18 @@ class Describer:
                 return False
         return self._gpu or switch != "offload"
 
+    def can_split(self, size: int) -> bool:
+        """Whether `sequence_parallel_size` would split the model's sequences by itself."""
+        if self._count is not None:
+            return size & (size - 1) == 0  # Such sizes divide the heads of most models.
+        from mylib.sequence.parallelism import SequenceParallelism
+
+        config = Config.load({"sequence_parallel_size": size, "zero_optimization": {"stage": 3}})
+        try:
+            return SequenceParallelism(self._module, config).splits_calls
+        except ConfigError:
+            return False
+
     @property
     def positions(self) -> int | None:
         """The length that a Hugging Face model was made for."""
@@ -108,7 +120,7 @@ def _of_count(count: int, config: Config, workload: Workload, gpu: bool) -> Subj
     depth, hidden, vocabulary = typical_proportions(count)
     width = Strategy.of(config).width
     on = {name for name, value in config.activations.to_dict().items() if value is True}
-    tokens = workload.batch_size * workload.sequence_length
+    tokens = workload.batch_size * -(-workload.sequence_length // config.sequence_size())
     # With fused attention a block keeps about 17 values for each token and hidden dimension, and
     # 8 of those in its MLP.
     block = (9 if "tiled_mlp" in on else 17) * hidden * width * tokens

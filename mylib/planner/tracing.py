@@ -19,9 +19,10 @@ from torch.overrides import TorchFunctionMode
 from mylib.activations.offload import HostLink
 from mylib.activations.switches import Switches
 from mylib.activations.tiling import first_tiles_only
-from mylib.comm import Pending, Work
+from mylib.comm import Group, Pending, Work
 from mylib.config import Config
 from mylib.nested import map_tensors
+from mylib.sequence.parallelism import SequenceParallelism
 from mylib.torch_versions import (
     AutogradCall,
     FakeTensor,
@@ -112,6 +113,21 @@ class _NoCopies:
     start_upload = start_download
 
 
+class _NoPeers:
+    """Stands for a sequence group, as its first rank sees it."""
+
+    rank = 0
+
+    def __init__(self, size: int) -> None:
+        self.size, self.ranks = size, range(size)
+
+    def exchange(self, label: str, payload: bytes = b"") -> list[bytes]:
+        return [payload] * self.size
+
+    def start_all_to_all(self, *_: Any) -> Work:
+        return Pending(lambda: None)
+
+
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
     dense = (each for each in tensors if each.layout is torch.strided and not each.is_meta)
@@ -188,6 +204,8 @@ def trace(
     link = HostLink(torch.device("cpu"), cast(Copier, _NoCopies()), counter.pinned_like)
     offloads = gpu and config.activations.offload
     Switches(fake_model, config).wrap(link if offloads else None, has_values=False)
+    group = cast(Group, _NoPeers(config.sequence_parallel_size))
+    SequenceParallelism(fake_model, config).apply(group, has_values=False)
     inputs = map_tensors(
         dict(batch) if isinstance(batch, Mapping) else batch,
         lambda tensor: tensor.detach().to("cpu", dtype_of(tensor), copy=True),

@@ -39,6 +39,7 @@ SECTIONS = {
         "activations.recompute": "Recompute blocks",
         "activations.tiled_mlp": "Tiled MLP",
         "activations.offload": "Offload activations",
+        "sequence_parallel_size": "Ranks per sequence",
     },
     "Batch": {
         MICRO_BATCH: "Micro-batch",

@@ -105,3 +105,17 @@ def test_out_of_memory_advice_names_the_switches_that_are_off():
     assert "activations.chunked_loss, activations.tiled_mlp, activations.offload;" in advice
     assert "activations.offload" not in next_step({}, 1, gpu=False)
     assert "turn on" not in next_step(config_with(*SWITCHES), 1)
+
+
+def test_splitting_is_advised_when_no_switch_is_enough():
+    hardware = HARDWARE | {"host_memory": "8TB"}
+    config = config_with(*SWITCHES)
+    whole = mylib.plan("7B", config, sequence_length="longest", **hardware)
+    split = config | {"sequence_parallel_size": 8}
+    longest = mylib.plan("7B", split, sequence_length="longest", **hardware).sequence_length
+    assert longest == pytest.approx(8 * whole.sequence_length, rel=0.05)
+    assert f"With a sequence_parallel_size of 8 it would have {longest:,}." in whole.notes
+    too_long = mylib.plan("7B", config, sequence_length=3 * whole.sequence_length, **hardware)
+    assert "with a sequence_parallel_size of 4." in " ".join(too_long.notes)
+    with pytest.raises(mylib.ConfigError, match="doesn't divide the 8 rank"):
+        mylib.plan("7B", config | {"sequence_parallel_size": 3}, **hardware)

@@ -1,5 +1,7 @@
 """The loader, resuming, the plain functions, and what is refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,10 @@ from torch.nn import functional
 
 import mylib
 from mylib import comm, sequence
+from mylib.sequence import parallelism
+from tests.activations.models import SWITCHES
 from tests.devices import DEVICE
-from tests.engine.harness import Job, assert_same, error_of
+from tests.engine.harness import Job, Stack, adamw, assert_same, error_of
 from tests.sequence.jobs import batch, job_for, on_ranks, split
 
 
@@ -133,6 +137,16 @@ def test_batches_that_cannot_be_split_are_refused(ranks):
         assert "can't split `pixel_values`" in image
 
 
+def test_a_model_that_never_splits_is_warned_of(ranks):
+    def run():
+        parallelism.groups_in_use.clear()
+        with mock.patch.object(parallelism, "warn_once") as warn:
+            split(Job(Stack), 2).train(1)
+        return str(warn.call_args)
+
+    assert "no batch has been split" in ranks(2, run)[0]
+
+
 def test_a_rank_that_splits_alone_gets_an_error_and_does_not_hang(ranks):
     def run():
         engine = split(Job(Attending), 2).start(1)
@@ -166,3 +180,24 @@ def test_memory_falls_with_the_size_and_has_no_square_term(ranks, kind):
 
     whole, halved, doubled = ranks(2, lambda: [peak(1, 1024), peak(2, 1024), peak(2, 2048)])[0]
     assert halved < 0.6 * whole and doubled < 2.1 * halved
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("switches", [(), SWITCHES], ids=["alone", "with-switches"])
+def test_the_planner_predicts_the_peak_within_a_tenth(ranks, switches):
+    def run():
+        job = split(job_for("Llama", *switches, hidden_size=64), 2).but(optimizer=adamw)
+        before, text = torch.cuda.memory_allocated(), torch.ones(4, 767, dtype=torch.long)
+        engine = job.start(3)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            engine.backward(engine(input_ids=text, labels=text).loss)
+            engine.step()
+        peak = torch.cuda.max_memory_allocated() - before
+        config = engine.config.to_dict()
+        plan = mylib.plan(job.build(), config, ranks=2, memory="1GB", sequence_length=767)
+        return peak, next(o for o in plan.options if o.label == "stage 3").memory.total("device")
+
+    peak, predicted = ranks(2, run)[0]
+    print(f"measured {peak}, predicted {predicted}")
+    assert predicted == pytest.approx(peak, rel=0.1)
