@@ -1,10 +1,10 @@
 """The longest sequence that trains in a fixed amount of a simulated GPU's memory.
 
-python -m tests.simulated_gpu -m benchmarks.sequences [--confirm]
+python -m tests.simulated_gpu -m benchmarks.sequences
 
 Memory is counted and not timed, so the search allocates each large result without computing it, and
-stops after two tiles. The libraries then report steps that they skipped for NaN. `--confirm` takes
-a real step of mylib's at each length that was found, on a device with only that much memory.
+stops after two tiles. The libraries then report steps that they skipped for NaN. It takes a few
+minutes, and 13 GB of host memory.
 """
 
 import argparse
@@ -105,27 +105,20 @@ def without_arithmetic():
     return stack
 
 
-def longest(library, switches, keys, confirm):
+def longest(library, switches, keys):
     import torch
 
     from mylib.planner.sequences import longest_length
-    from tests.simulated_gpu import native
 
     torch.autograd.set_multithreading_enabled(False)  # So that backward skips tiles too.
     engine = start(library, switches, keys)
     peak_of_step(engine, 8)  # This makes the optimizer's state.
-    length = longest_length(lambda length: peak_of_step(engine, length, without_arithmetic()) / CAP)
-    if confirm and library == "mylib":  # It skipped the steps that had no values, as they were NaN.
-        native.capacity.value, skipped = CAP, engine.skipped_steps
-        peak_of_step(engine, length)
-        assert engine.skipped_steps == skipped
-    return length
+    return longest_length(lambda length: peak_of_step(engine, length, without_arithmetic()) / CAP)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--confirm", action="store_true", help="take a real step at each length")
-    confirm = parser.parse_args().confirm
+    parser.parse_args()
     if "SIMULATED_GPU_BUILD" not in os.environ:
         parser.error("run it with python -m tests.simulated_gpu -m benchmarks.sequences")
     os.environ.update(MYLIB_TRACKING="off", SIMULATED_GPU_BYTES=str(5 * CAP))
@@ -137,7 +130,7 @@ def main():
     for library, switches in ROWS:
         if find_spec(library):
             runs = (
-                mylib.launch(longest, (library, switches, keys, confirm), nproc=ranks)
+                mylib.launch(longest, (library, switches, keys), nproc=ranks)
                 for ranks, keys in COLUMNS.values()
             )
             cells = "".join(f"{run.result():10,}" for run in runs)

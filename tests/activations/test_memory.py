@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mylib
+from benchmarks import sequences
 from mylib.activations import offload
 from mylib.zero.params.placeholder import Placeholder
 from tests.activations.models import SWITCHES, build, job_for, on_ranks
@@ -116,3 +117,23 @@ def test_the_planners_peak(ranks, switch):
     ratios = ranks(2, lambda: [ratio(1, "fp32"), ratio(3, "bf16")])[0]
     print(ratios)
     assert ratios == pytest.approx([1, 1], abs=0.1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("switches", [(), SWITCHES], ids=["off", "on"])
+def test_the_benchmark_counts_the_same_peak_without_arithmetic(ranks, switches):
+    def run():
+        sizes = {"vocab_size": 1000, "num_hidden_layers": 3}
+        with (
+            mock.patch.dict(sequences.LLAMA, sizes),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            engine = sequences.start("mylib", switches, {})
+            short = [sequences.peak_of_step(engine, 8) for _ in range(2)][1]
+            real = sequences.peak_of_step(engine, 3100)
+            counted = sequences.peak_of_step(engine, 3100, sequences.without_arithmetic())
+        return (counted - short) / (real - short)
+
+    (ratio,) = ranks(1, run)
+    print(ratio)
+    assert ratio == pytest.approx(1, abs=0.05)
