@@ -36,7 +36,6 @@ ROWS = [
     ("mylib", ("recompute",)),
     ("mylib", ("chunked_loss",)),
     ("mylib", ("chunked_loss", "recompute")),
-    ("mylib", ("chunked_loss", "recompute", "tiled_mlp")),
     ("mylib", ("chunked_loss", "recompute", "tiled_mlp", "offload")),
 ]
 # Each column has a number of ranks, and what it adds to mylib's config.
