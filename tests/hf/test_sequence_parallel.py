@@ -42,3 +42,17 @@ def test_trl(ranks, tmp_path, kind):
         for size, config in ((2, SPLIT), (1, zero(0)))
     )
     assert_close(found, expected)
+
+
+@pytest.mark.thorough
+def test_two_groups_resume_what_two_lone_ranks_began(ranks, tmp_path):
+    def script(config, resume=None):
+        options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+        trainer = trainer_for(config, llama(), tmp_path / str(bool(resume)), **options)
+        trainer.train(resume)
+        logits = torch.tensor(trainer.predict(samples(7, seed=1)).predictions)
+        return trainer.engine.full_state_dict(), logits, trainer.engine.global_samples
+
+    expected = on_ranks(ranks, 2, script, zero(1))
+    found = on_ranks(ranks, 4, script, SPLIT, str(tmp_path / "False" / "checkpoint-2"))
+    assert_close(found, expected, atol=1e-4)

@@ -258,9 +258,11 @@ def test_fewer_bits_are_offered_when_they_would_make_it_fit(console, gpu_of_80_g
 def test_the_activation_switches_are_offered(console):
     panel = console({MICRO_BATCH: 1})
     enter(panel, dict.fromkeys(SECTIONS["Long sequences"], "true"))
-    enter(panel, {"activations.offload": "false"})
+    enter(panel, {"activations.offload": "false", "sequence_parallel_size": "1"})
     on = dict.fromkeys(["chunked_loss", "recompute", "tiled_mlp"], True)
     assert panel.draft.checked().activations.to_dict() == on | {"offload": False}
+    enter(panel, {"nproc": "2", "sequence_parallel_size": "2"})
+    assert panel.draft.review().resolved.train_batch_size == 1
 
 
 def test_a_full_disk_isnt_given_more(console, gpu_of_80_gib, monkeypatch, tmp_path):
