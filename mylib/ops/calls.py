@@ -4,6 +4,7 @@ None of them waits for a GPU, and none allocates in proportion to its input.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from mylib.ops.batch import FLOAT32, FLOAT64, STORED, Batch, check_blocks, check
 from mylib.ops.codec import Curve
 from mylib.ops.dispatch import REFERENCE, kernels_for
 from mylib.ops.kernels import Kernels
-from mylib.ops.rules import Compactable, Lamb, Rule
+from mylib.ops.rules import Adam, Compactable, Lamb, Rule
 
 
 def update(rule: Rule, batch: Batch, *, step: int, grad_scale: float = 1.0) -> None:
@@ -20,6 +21,9 @@ def update(rule: Rule, batch: Batch, *, step: int, grad_scale: float = 1.0) -> N
 
     Under `Lamb`, each span is taken for a whole parameter; shards use the two calls below.
     """
+    if batch.is_compact and isinstance(rule, Adam):
+        # With no eps a block's padding would be 0 / 0, and its NaN would spread by the scale.
+        rule = replace(rule, eps=max(rule.eps, torch.finfo(torch.float32).tiny))
     if isinstance(rule, Lamb):
         squares = lamb_moments(rule, batch, step=step, grad_scale=grad_scale)
         lamb_apply(rule, batch, step=step, ratios=rule.trust_ratios(squares))

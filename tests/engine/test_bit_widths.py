@@ -94,6 +94,15 @@ def test_training_goes_where_32_bits_go(ranks, config, master):
     assert 0 < distance(compact, exact) < (0.1 if master == 16 else 0.03) * distance(exact, start)
 
 
+def test_an_eps_of_zero_makes_no_nan_of_a_blocks_padding(ranks):
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), eps=0, weight_decay=0.1)
+
+    job = Job(Stack, optimizer=adam)
+    exact, compact = (ranks(2, each.train, 2)[0] for each in (job, with_bits(job, 8, 32)))
+    assert_same(compact, exact, 2e-4)
+
+
 def test_adamw_takes_5_and_an_eighth_bytes_a_parameter(ranks):
     def run():
         job = with_bits(WIDE, 8, 24)
