@@ -64,8 +64,10 @@ struct Curve {
     // A new scale rounds every code afresh, and a second moment remembers that noise for a
     // thousand steps. So its scales are further apart, and seldom change.
     constexpr uint32 kDropped = kIsSecondMoment ? 0x7ffff : 0xffff, kSmallestNormal = 1 << 23;
-    const uint32 rounded_up = (exact + kDropped) & ~kDropped;
-    return uint16((rounded_up < kSmallestNormal ? kSmallestNormal : rounded_up) >> 16);
+    // The nearest scale gives the largest weight the last code, so weights that were decoded encode
+    // as they were. Moments round stochastically, and need a code above their largest.
+    const uint32 rounded = (exact + (kPower == 1 ? kDropped / 2 : kDropped)) & ~kDropped;
+    return uint16((rounded < kSmallestNormal ? kSmallestNormal : rounded) >> 16);
   }
 
   // It rounds up if the value is more than `threshold` of the way to the next code's.

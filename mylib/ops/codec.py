@@ -125,9 +125,10 @@ def _scales(largest: Tensor, curve: Curve, levels: int) -> Tensor:
     is_second_moment = curve is Curve.SECOND_MOMENT
     capped = largest.clamp(max=(127 + 127 // curve) << 23).view(torch.float32)
     dropped = 0x7FFFF if is_second_moment else 0xFFFF
-    rounded_up = ((capped * (1 / levels)).view(torch.int32) + dropped) & ~dropped
+    added = dropped // 2 if curve is Curve.LINEAR else dropped  # To the nearest, or up.
+    rounded = ((capped * (1 / levels)).view(torch.int32) + added) & ~dropped
     is_number = largest <= _INFINITY if is_second_moment else largest < _INFINITY
-    bits = torch.where(is_number, rounded_up.clamp_(min=_SMALLEST_NORMAL), _NAN)
+    bits = torch.where(is_number, rounded.clamp_(min=_SMALLEST_NORMAL), _NAN)
     return (bits >> 16).to(torch.int16).view(torch.bfloat16)
 
 

@@ -95,6 +95,14 @@ def test_special_blocks_stay_what_they_are_and_spare_their_neighbours(curve):
     torch.testing.assert_close(ordinary, values[5], rtol=0.02, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_that_are_rounded_again_stay_as_they_are(dtype):
+    """As they are when a cell calls `initialize` again, or an export is trained further."""
+    weights = torch.randn(2000 * BLOCK, generator=torch.Generator().manual_seed(0)).to(dtype)
+    once = round_trip(weights, Curve.LINEAR).to(dtype)
+    assert torch.equal(round_trip(once, Curve.LINEAR).to(dtype), once)
+
+
 def test_a_second_moment_never_becomes_zero():
     assert (round_trip(torch.logspace(-35, 0, BLOCK), Curve.SECOND_MOMENT) > 0).all()
 
