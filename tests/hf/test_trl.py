@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from tests.cases import first_are_quick
-from tests.hf.scripts import assert_close, assert_equal, is_sharded, on_ranks, zero
+from tests.hf.scripts import (
+    assert_close,
+    assert_equal,
+    is_sharded,
+    letters,
+    logged,
+    on_ranks,
+    whole_weights,
+    zero,
+)
 from tests.hf.trl_scripts import GRPO, SYNCED, check_dpo_in_bf16, save_source, train, trainer_for
 
 
@@ -54,6 +63,22 @@ def test_grpo_may_generate_without_gathering(ranks, source, tmp_path):
     weights, were_sharded = on_ranks(ranks, 2, script, zero(3))
     assert were_sharded == {True}
     assert_close(weights, on_ranks(ranks, 2, script, None)[0])
+
+
+@pytest.mark.thorough
+def test_grpos_reward_model_is_sharded_too(ranks, source, tmp_path):
+    def script(config):
+        import transformers
+
+        torch.manual_seed(0)
+        reward = transformers.LlamaForSequenceClassification.from_pretrained(source, num_labels=1)
+        parts = {"model": source, "reward_funcs": reward, "reward_processing_classes": letters()}
+        trainer = trainer_for(config, "GRPO", tmp_path, parts, mixins=True, **GRPO)
+        trainer.train()
+        assert is_sharded(reward.model.layers) == bool(config)
+        return whole_weights(trainer.model), logged(trainer, "reward")
+
+    assert_close(on_ranks(ranks, 2, script, zero(3)), on_ranks(ranks, 2, script, None))
 
 
 def test_a_policy_given_by_name_stays_in_its_files_until_it_is_sharded(ranks, source, tmp_path):

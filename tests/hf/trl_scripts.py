@@ -44,7 +44,7 @@ def trainer_for(config, kind, folder, parts, *, mixins, **changes):
     options = {"deepspeed": config} if config else {"use_cpu": True}
     args = arguments(**settings(folder, **{"bf16": False, "max_steps": 3} | options | changes))
     parts = {"train_dataset": datasets.Dataset.from_dict(COLUMNS[kind])} | parts
-    parts |= {"reward_funcs": count_a} if kind == "GRPO" else {}
+    parts = ({"reward_funcs": count_a} if kind == "GRPO" else {}) | parts
     torch.manual_seed(1)
     return trainer(args=args, processing_class=letters(), **parts)
 
