@@ -25,6 +25,7 @@ def chunked_cross_entropy(
     labels: Tensor,
     *,
     transform: Callable[[Tensor], Tensor] = lambda logits: logits,
+    weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -48,6 +49,7 @@ def chunked_cross_entropy(
         losses = functional.cross_entropy(
             logits.reshape(-1, logits.shape[-1]),
             labels.flatten(),
+            weight=weight,
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=label_smoothing,

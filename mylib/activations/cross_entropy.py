@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mylib.activations.replay import Autocast
+from mylib.activations.replay import Autocast, in_present_modes
 from mylib.activations.tiling import refuse_create_graph, spans, summing_dtype, tiled
 
 # A chunk is a quarter as long as the model is wide, so that its logits take less memory than the
@@ -56,6 +56,7 @@ def cross_entropy(
     hidden: Tensor,
     labels: Tensor,
     *,
+    weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -66,17 +67,20 @@ def cross_entropy(
     rows = (labels != ignore_index).nonzero()[:, 0]  # The one wait for the device.
     count = len(rows)
     total: Tensor
-    if head.is_linear and reduction != "none" and not label_smoothing:
+    if head.is_linear and reduction != "none" and weight is None and not label_smoothing:
         layer, problem = head.layer, _Problem(head, rows, labels[rows], size)
         is_training = torch.is_grad_enabled()
         total = LinearCrossEntropy.apply(layer.weight, layer.bias, hidden, problem, is_training)  # type: ignore[no-untyped-call]
     else:
+        logits_of = in_present_modes(head.layer, head)
 
         def losses_of(hidden: Tensor, labels: Tensor) -> Tensor:
-            logits = head(hidden)
+            logits = logits_of(hidden)
+            dtype = summing_dtype(logits.dtype)
             return functional.cross_entropy(
-                logits.to(summing_dtype(logits.dtype)),
+                logits.to(dtype),
                 labels,
+                weight=None if weight is None else weight.to(dtype),
                 ignore_index=ignore_index,
                 reduction="none",
                 label_smoothing=label_smoothing,
@@ -93,8 +97,9 @@ def cross_entropy(
         total = losses.sum()
     if reduction == "sum":
         return total
-    # As in torch, the mean of no labels is NaN, and its gradients are zeros.
-    return total / count if count else total + torch.nan
+    if not count:  # As in torch, the mean of no labels is NaN, and its gradients are zeros.
+        return total + torch.nan
+    return total / (count if weight is None else weight[labels[rows]].sum(dtype=total.dtype))
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ class DeferredLogits(Tensor):
         return torch.empty(0, self.shape[-1], dtype=self.dtype, device=self.device)
 
     def _cross_entropy(self, target: Tensor, **options: Any) -> Tensor | None:
-        unsupported = [options.pop(name, None) for name in ("weight", "size_average", "reduce")]
+        unsupported = [options.pop(name, None) for name in ("size_average", "reduce")]
         if (
             any(each is not None for each in unsupported)
             or options["reduction"] not in ("mean", "sum", "none")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mylib.activations.replay import in_present_modes
 from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.errors import MylibError
 from mylib.torch_versions import edit_count, is_compiling, keeps_running_statistics
@@ -44,9 +45,11 @@ class Recomputed(ForwardWrapper):
         return self._checkpoint(values, len(args), list(kwargs))
 
     def _checkpoint(self, values: list[Any], positional: int, names: list[str]) -> Any:
+        forward = in_present_modes(self.module, self.forward)
+
         def call(values: list[Any]) -> Any:
             keywords = dict(zip(names, values[positional:], strict=True))
-            return self.forward(*values[:positional], **keywords)
+            return forward(*values[:positional], **keywords)
 
         # Tensors go through the checkpoint, so that nothing here keeps an offloaded one alive.
         tensors = {place: each for place, each in enumerate(values) if isinstance(each, Tensor)}

@@ -1,12 +1,15 @@
 """What a computation needs to give the same result when it is repeated later."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from mylib.torch_versions import autocast_dtype
+
+_Result = TypeVar("_Result")
 
 
 class Autocast:
@@ -37,3 +40,26 @@ class RandomState:
             for device, state in self._gpus.items():
                 torch.cuda.set_rng_state(state, device)
             yield
+
+
+def in_present_modes(module: nn.Module, function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A script may call `train()` or `eval()` between a forward pass and its backward pass."""
+    modes = {each: each.training for each in module.modules()}
+
+    def run(*args: Any, **kwargs: Any) -> _Result:
+        with flipping_modes([each for each, mode in modes.items() if each.training != mode]):
+            return function(*args, **kwargs)
+
+    return run
+
+
+@contextmanager
+def flipping_modes(modules: list[nn.Module]) -> Iterator[None]:
+    """Not with `train()`, which reaches the modules inside and may do more than set the flag."""
+    for module in modules:
+        module.training = not module.training
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = not module.training

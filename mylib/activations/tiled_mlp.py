@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mylib.activations import probe
+from mylib.activations.replay import in_present_modes
 from mylib.activations.tiling import tiled
 from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.errors import ConfigError
@@ -61,7 +62,8 @@ class TiledMlp(ForwardWrapper):
         if hidden.shape[:-1].numel() <= size:
             return self.forward(hidden)
         rows, parameters = probe.as_one_sequence(hidden), self.module.parameters()
-        output = tiled(self.forward, rows, tile_size=size, parameters=parameters)
+        forward = in_present_modes(self.module, self.forward)
+        output = tiled(forward, rows, tile_size=size, parameters=parameters)
         return output.view(*hidden.shape[:-1], -1)
 
     def _passes_trial(self, hidden: Any) -> bool:

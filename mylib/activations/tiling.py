@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mylib.activations.replay import Autocast, RandomState
+from mylib.activations.replay import Autocast, RandomState, in_present_modes
 from mylib.errors import MylibError
 from mylib.torch_versions import leaves_behind, without_gradient_hooks
 
@@ -43,6 +43,8 @@ def tiled(
     if length <= tile_size:
         whole = function(*inputs)
         return whole if whole.dim() else whole[None]
+    if isinstance(function, nn.Module):
+        function = in_present_modes(function, function)
     tiling = _Tiling(function, tile_size, dim, Autocast(device), RandomState(device))
     first, *others = spans(length, tile_size)
     result, used = tiling.run(tiling.tile(inputs, first))

@@ -39,7 +39,16 @@ def assert_same_with_gradients(found, expected, *tensors):
 @pytest.mark.parametrize("labelled", [0.0, 0.6])
 @pytest.mark.parametrize("linear", [True, False])
 @pytest.mark.parametrize(
-    "options", [{}, {"reduction": "sum"}, {"reduction": "none"}, {"label_smoothing": 0.1}], ids=str
+    "options",
+    [
+        {},
+        {"reduction": "sum"},
+        {"reduction": "none"},
+        {"label_smoothing": 0.1},
+        {"weight": [0.2, 1.0, 5.0]},
+        {"weight": [0.2, 1.0, 5.0], "label_smoothing": 0.1},
+    ],
+    ids=str,
 )
 def test_chunked_cross_entropy(options, linear, labelled):
     head, hidden = nn.Linear(4, 4).to(DEVICE) if linear else mlp(), hidden_states()
@@ -49,9 +58,20 @@ def test_chunked_cross_entropy(options, linear, labelled):
         return 2 * torch.tanh(logits[..., :3] / 2)
 
     options = options | {"ignore_index": -1}
+    if "weight" in options:
+        options["weight"] = torch.tensor(options["weight"], device=DEVICE)
     found = chunked_cross_entropy(hidden, head, labels, transform=cap, **options)
     expected = functional.cross_entropy(cap(head(hidden)).mT, labels, **options)
     assert_same_with_gradients(found, expected, hidden, *head.parameters())
+
+
+def test_backward_repeats_the_mode_of_its_forward():
+    layers, hidden = mlp(nn.Dropout(0.5)).eval(), hidden_states()
+    labels = torch.randint(4, (2, 11)).to(DEVICE)
+    found = tiled(layers, hidden, tile_size=3).sum() + chunked_cross_entropy(hidden, layers, labels)
+    expected = layers(hidden).sum() + functional.cross_entropy(layers(hidden).mT, labels)
+    assert_same_with_gradients(found, expected, hidden, *layers.train().parameters())
+    assert all(each.training for each in layers.modules())
 
 
 def test_many_chunks_add_no_rounding_in_bf16():

@@ -82,6 +82,16 @@ def test_dropout(ranks):
     check(ranks, job, SWITCHES[:3], stages=(0, 3))
 
 
+@pytest.mark.parametrize("switch", ["recompute", "tiled_mlp"])
+def test_a_call_in_eval_mode_whose_backward_is_in_training_mode(ranks, switch):
+    def loss(model, rank, micro):
+        output = model.eval()(**batch(rank, micro))
+        model.train()
+        return output.loss
+
+    check(ranks, job_for("GPT2", resid_pdrop=0.2).but(loss=loss, steps=1), [switch], stages=[3])
+
+
 @pytest.mark.parametrize("name", ["Llama", "LoRA"])
 def test_shift_labels_and_a_rank_with_no_label(ranks, name):
     def loss(model, rank, micro):
