@@ -12,7 +12,7 @@ from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.comm import Group
 from mylib.errors import ConfigError, MylibError
 from mylib.sequence import trial
-from mylib.sequence.interception import Misfit, intercepting
+from mylib.sequence.interception import Misfit, intercepting, whole_length_noise
 from mylib.sequence.lazy_logits import LazyLogits
 from mylib.sequence.splitting import Split
 from mylib.torch_versions import autocast_dtype, never_compiled
@@ -28,6 +28,8 @@ _BY_TOKEN = (
 )
 # Collators add these for FlashAttention, and position_ids say the same.
 _ABOUT_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+# The trial overstates its count by this, so that a small term that isn't divided by it stands out.
+_MAGNIFICATION = 1024
 
 Inputs = dict[str, Any]
 
@@ -87,6 +89,9 @@ class SplitCall(ForwardWrapper):
         tokens, positions = _tokens_of(inputs), self._positions(inputs)
         part = {name: split.take(inputs[name]) for name in _BY_TOKEN[:2] if name in inputs}
         part["position_ids"] = split.take(positions)
+        if "cache_position" in self.argument_names:  # Some models scale their queries by it.
+            places = torch.arange(split.length, device=tokens.device)
+            part["cache_position"] = split.take(places[None])[0]
         # With none, transformers would look for packed documents in the part.
         part["attention_mask"] = positions.new_ones(len(tokens), split.part_length)
         labels, count = _shifted_labels(inputs), inputs.get("num_items_in_batch")
@@ -97,7 +102,7 @@ class SplitCall(ForwardWrapper):
             part["num_items_in_batch"] = labelled.clamp(min=1) if count is None else count
         self._largest_position = positions.max()
         try:
-            with intercepting(self.module, split):
+            with intercepting(self.module, split), whole_length_noise(self.module, split):
                 output = self.forward(**inputs | part | {"use_cache": False, "return_dict": True})
         finally:
             self._largest_position = None
@@ -159,11 +164,12 @@ class SplitCall(ForwardWrapper):
                 break
         else:
             raise Misfit("a trial gave other logits when its tokens were split")
-        found, expected = self._call_on_part(batch, split).loss, self.forward(**batch, **own).loss
-        if differs(found, expected):
+        count = (batch["labels"][:, 1:] != _IGNORED).sum() * _MAGNIFICATION
+        found = self._call_on_part(batch | {"num_items_in_batch": count}, split).loss
+        if differs(found * _MAGNIFICATION, self.forward(**batch, **own).loss):
             raise Misfit(
-                f"a trial gave a loss of {found:.4g} in place of {expected:.4g}, as when a model's "
-                "loss ignores `shift_labels` or `num_items_in_batch`"
+                "a trial gave another loss when its tokens were split. All of the loss, with any "
+                "z-loss, must be a sum over `shift_labels` that is divided by `num_items_in_batch`"
             )
 
 

@@ -21,6 +21,7 @@ from mylib.torch_versions import never_compiled
 _NAME = "mylib_sequence_parallel"
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _OLD_MASK_METHOD = "_update_causal_mask"  # Before transformers 4.53, and in a few models since.
+_NOISE = "neftune_noise_alpha"
 
 
 class Misfit(Exception):
@@ -33,11 +34,11 @@ class Mask:
     def __init__(self, split: Split | None, own_implementation: str) -> None:
         self.split, self.own_implementation = split, own_implementation
         self.window: int | None = None
-        self.knows_window = False
+        self.knows_window, self.is_causal = False, True
 
-    def with_window(self, window: int | None) -> "Mask":
+    def with_rule(self, window: int | None, is_causal: bool) -> "Mask":
         mask = Mask(self.split, self.own_implementation)
-        mask.window, mask.knows_window = window, True
+        mask.window, mask.knows_window, mask.is_causal = window, True, is_causal
         return mask
 
 
@@ -60,6 +61,17 @@ def intercepting(model: Any, split: Split | None) -> Iterator[None]:
             if hasattr(type(module), _OLD_MASK_METHOD):
                 vars(module)[_OLD_MASK_METHOD] = lambda *_, **__: mask
                 undoing.callback(vars(module).pop, _OLD_MASK_METHOD)
+        yield
+
+
+@contextmanager
+def whole_length_noise(model: Any, split: Split) -> Iterator[None]:
+    """A Trainer's NEFTune divides its noise by the root of the length that the embedding sees."""
+    embedding = model.get_input_embeddings()
+    with ExitStack() as undoing:
+        if alpha := getattr(embedding, _NOISE, None):
+            undoing.callback(setattr, embedding, _NOISE, alpha)
+            setattr(embedding, _NOISE, alpha * (split.part_length / split.length) ** 0.5)
         yield
 
 
@@ -131,9 +143,8 @@ def _make_mask(
     query, first = keys[-2], keys[0]
     expected = (keys <= query) & (keys > query - (local_size or len(keys)))
     # transformers uses vmap for a model's own additions, which may index by the position.
-    if use_vmap or not torch.equal(mask_function(first, first, query, keys), expected):
-        raise Misfit("its attention mask is neither causal nor a causal sliding window")
-    return _mask.get().with_window(local_size)
+    is_causal = not use_vmap and torch.equal(mask_function(first, first, query, keys), expected)
+    return _mask.get().with_rule(local_size, is_causal)
 
 
 def _attend(
@@ -149,6 +160,8 @@ def _attend(
     mask, name = attention_mask, type(layer).__name__
     if not isinstance(mask, Mask):
         raise Misfit(f"{name} isn't given a mask that transformers' own functions made")
+    if not mask.is_causal:  # Not when it is made, as Qwen2-MoE makes one that no layer uses.
+        raise Misfit("its attention mask is neither causal nor a causal sliding window")
     if options.get("position_bias") is not None or options.get("head_mask") is not None:
         raise Misfit(f"{name} has a bias or a mask of its own for its scores")
     if mask.split is None:

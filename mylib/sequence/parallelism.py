@@ -74,6 +74,8 @@ def _check(model: Any, size: int, stage: int) -> None:
     check_heads(getattr(config, "num_attention_heads", size), size)
     if getattr(config, "attention_chunk_size", None):
         raise refusal(model, "it attends in chunks")
+    if getattr(config, "attn_temperature_tuning", False):  # It starts far past a trial's length.
+        raise refusal(model, "with attn_temperature_tuning, each part would count positions from 0")
     if getattr(config, "layerdrop", 0):
         raise refusal(model, "with layerdrop, the ranks would skip different layers")
     inside_blocks = (each for block in structure.find_blocks(model) for each in block.modules())

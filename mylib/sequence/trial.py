@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mylib.activations.replay import Autocast, RandomState
+from mylib.activations.replay import Autocast, RandomState, flipping_modes
 from mylib.sequence.interception import Misfit, intercepting
 
 _PADDING = 2
@@ -23,15 +23,9 @@ def trial(model: Any, ranks: int, device: torch.device) -> Iterator[dict[str, Te
     tokens = torch.randint(vocabulary, shape, generator=generator, device="cpu").to(device)
     mask, labels = torch.ones_like(tokens), tokens.clone()
     mask[1, :_PADDING], labels[1, : _PADDING + 1] = 0, -100
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), Autocast(device).restored(), RandomState(device).restored():
-            yield {"input_ids": tokens, "attention_mask": mask, "labels": labels}
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
+    evaluating = flipping_modes([module for module in model.modules() if module.training])
+    with evaluating, torch.no_grad(), Autocast(device).restored(), RandomState(device).restored():
+        yield {"input_ids": tokens, "attention_mask": mask, "labels": labels}
 
 
 def check_only_attention_mixes(model: Any, forward: Call, tokens: Tensor) -> None:

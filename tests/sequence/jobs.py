@@ -23,6 +23,13 @@ ARCHITECTURES = {
     "Phi3": _SMALL
     | {"original_max_position_embeddings": 9, "rope_scaling": {"type": "longrope", **_FACTORS}},
     "Mixtral": _SMALL | {"num_local_experts": 3},
+    # It also makes a mask for a window of 0, which no layer uses.
+    "Qwen2Moe": _SMALL
+    | {"num_experts": 2, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 4},
+    "Llama4Text": _SMALL
+    | {"head_dim": 4, "intermediate_size_mlp": 4, "num_local_experts": 2}
+    | {"attention_chunk_size": None},
     "Lfm2": _SMALL | {"layer_types": ["conv", "full_attention"]},
     "Mamba": {"hidden_size": 8, "num_hidden_layers": 1},
 }

@@ -10,7 +10,15 @@ from tests.sequence.jobs import batch, build, check, job_for, on_ranks, split
 
 @pytest.mark.parametrize(
     ("name", "stage"),
-    [("GPT2", 0), ("Mistral", 1), ("Gemma2", 2), ("GptOss", 3), ("Phi3", 1), ("Mixtral", 2)],
+    [
+        ("GPT2", 0),
+        ("Mistral", 1),
+        ("Gemma2", 2),
+        ("GptOss", 3),
+        ("Phi3", 1),
+        ("Mixtral", 2),
+        ("Qwen2Moe", 3),
+    ],
 )
 def test_architectures(ranks, name, stage):
     check(ranks, job_for(name), [stage])

@@ -13,7 +13,7 @@ from mylib.sequence import parallelism
 from tests.activations.models import SWITCHES
 from tests.devices import DEVICE
 from tests.engine.harness import Job, Stack, adamw, assert_same, error_of
-from tests.sequence.jobs import batch, job_for, on_ranks, split
+from tests.sequence.jobs import batch, build, job_for, on_ranks, split
 
 
 class Attending(nn.Module):
@@ -111,6 +111,7 @@ def test_logits_losses_and_generation_are_the_whole_batchs(ranks):
         ("Mamba", {}, "none of its layers uses transformers' attention interface"),
         ("Mixtral", {"output_router_logits": True}, "its router's balancing loss"),
         ("Llama", {"num_attention_heads": 1}, "doesn't divide the model's 1 attention heads"),
+        ("Llama4Text", {}, "with attn_temperature_tuning"),
         ("Bart", {}, "doesn't fit BartForCausalLM"),
     ],
 )
@@ -118,6 +119,35 @@ def test_a_model_that_does_not_fit_is_refused(ranks, name, changes, message):
     job = split(job_for(name, **changes), 2)
     for error in on_ranks(ranks, lambda: error_of(lambda: job.train(3))):
         assert error.startswith("ConfigError") and message in error
+
+
+def test_a_loss_with_a_small_term_that_parts_would_each_add_is_refused(ranks):
+    def model():
+        def with_z_loss(logits, **inputs):
+            return own_loss(logits, **inputs) + 1e-4 * logits.logsumexp(-1).square().mean()
+
+        llama = build("Llama")
+        own_loss, llama.loss_function = llama.loss_function, with_z_loss
+        return llama
+
+    job = split(job_for("Llama").but(model=model), 2)
+    for error in on_ranks(ranks, lambda: error_of(lambda: job.train(1))):
+        assert error.startswith("ConfigError") and "a trial gave another loss" in error
+
+
+def test_neftunes_noise_is_that_of_the_whole_length(ranks):
+    def run():
+        from transformers.integrations.neftune import neftune_post_forward_hook
+
+        engine = split(job_for("Llama"), 2).start(1)
+        embedding, text = engine.module.get_input_embeddings(), batch()["input_ids"][:, :9]
+        embedding.neftune_noise_alpha = 12
+        embedding.register_forward_hook(neftune_post_forward_hook)
+        noisy = engine(input_ids=text, output_hidden_states=True).hidden_states[0]
+        return (noisy - embedding.weight[text]).abs().max().item(), embedding.neftune_noise_alpha
+
+    for largest, alpha in on_ranks(ranks, run):
+        assert 0.9 < largest < 1.001 and alpha == 12  # The bound is alpha / sqrt(9 * 16).
 
 
 def test_batches_that_cannot_be_split_are_refused(ranks):
