@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mylib.activations.cross_entropy import Head, cross_entropy
+from mylib.activations.replay import grad_mode
 from mylib.errors import MylibError
 from mylib.torch_versions import (
     edit_count,
@@ -161,7 +162,7 @@ class DeferredLogits(Tensor):
         if self._computed is None:
             self._origin.before_computing(operation)
             self._check_layer()
-            with torch.set_grad_enabled(self._origin.is_grad_enabled):
+            with grad_mode(self._origin.is_grad_enabled):
                 self._computed = self._head(self._hidden)
         return self._computed
 
@@ -169,8 +170,8 @@ class DeferredLogits(Tensor):
         if state_of(self._head.layer) != self._origin.layer_state:
             raise MylibError(
                 "activations.chunked_loss computes logits only when they are read, and the output "
-                "layer has changed since this call. Read them before the optimizer's step, as "
-                "with logits = output.logits.detach()."
+                "layer has changed since this call. Read them before the optimizer's step or the "
+                "switching of an adapter, as with logits = output.logits.detach()."
             )
 
 

@@ -42,6 +42,13 @@ class RandomState:
             yield
 
 
+@contextmanager
+def grad_mode(is_enabled: bool) -> Iterator[None]:
+    """Leaving `inference_mode` turns gradients on. `enable_grad` inside it records no graph."""
+    with torch.inference_mode(False) if is_enabled else torch.no_grad():
+        yield
+
+
 def in_present_modes(module: nn.Module, function: Callable[..., _Result]) -> Callable[..., _Result]:
     """A script may call `train()` or `eval()` between a forward pass and its backward pass."""
     modes = {each: each.training for each in module.modules()}

@@ -12,7 +12,7 @@ from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.comm import Group
 from mylib.errors import ConfigError, MylibError
 from mylib.sequence import trial
-from mylib.sequence.interception import Misfit, intercepting, whole_length_noise
+from mylib.sequence.interception import Mask, Misfit, intercepting, whole_length_noise
 from mylib.sequence.lazy_logits import LazyLogits
 from mylib.sequence.splitting import Split
 from mylib.torch_versions import autocast_dtype, never_compiled
@@ -97,8 +97,8 @@ class SplitCall(ForwardWrapper):
         labels, count = _shifted_labels(inputs), inputs.get("num_items_in_batch")
         if labels is not None:
             # Each part's loss is then its sum over the whole's count, even if it has no label.
-            labelled = (labels != _IGNORED).sum()
-            part["labels"] = part["shift_labels"] = split.take(labels, _IGNORED)
+            labelled = (labels != _ignore_index(inputs)).sum()
+            part["labels"] = part["shift_labels"] = split.take(labels, _ignore_index(inputs))
             part["num_items_in_batch"] = labelled.clamp(min=1) if count is None else count
         self._largest_position = positions.max()
         try:
@@ -195,11 +195,15 @@ def _tokens_of(inputs: Mapping[str, Tensor]) -> Tensor:
     return inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
 
 
-def _shifted_labels(inputs: Mapping[str, Tensor]) -> Tensor | None:
+def _ignore_index(inputs: Inputs) -> int:
+    return int(inputs.get("ignore_index", _IGNORED))
+
+
+def _shifted_labels(inputs: Inputs) -> Tensor | None:
     """Before the split, as a part's last token predicts the first of the next part."""
     labels = inputs.get("shift_labels")
     if labels is None and "labels" in inputs:
-        labels = functional.pad(inputs["labels"][:, 1:], (0, 1), value=_IGNORED)
+        labels = functional.pad(inputs["labels"][:, 1:], (0, 1), value=_ignore_index(inputs))
     if labels is not None and labels.shape != (shape := _tokens_of(inputs).shape[:2]):
         raise MylibError(f"The labels have the shape {tuple(labels.shape)}, not {tuple(shape)}.")
     return labels
@@ -225,4 +229,6 @@ def _as_misfit(action: Callable[[], None]) -> None:
     except (Misfit, MylibError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:  # The model's own code can raise anything.
+        if isinstance(error, AttributeError) and isinstance(error.obj, Mask):
+            raise Misfit("it computes with its attention mask, as ALiBi does") from error
         raise Misfit(f"a trial failed ({type(error).__name__}: {error})") from error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mylib.activations.deferred_logits import METADATA, operation_name
+from mylib.activations.replay import grad_mode
 from mylib.errors import MylibError
 from mylib.sequence.splitting import Split
 from mylib.torch_versions import ignoring_subclasses, tree_map_only, wrapper_tensor
@@ -50,7 +51,7 @@ class LazyLogits(Tensor):
     def _gather(self) -> Tensor:
         if self._whole is None:
             self._split.group.exchange("the reading of logits that sequence_parallel_size split")
-            with torch.set_grad_enabled(self._part.requires_grad):
+            with grad_mode(self._part.requires_grad):
                 self._whole = self._split.gather(self._part)
         return self._whole
 

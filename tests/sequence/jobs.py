@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "Llama4Text": _SMALL
     | {"head_dim": 4, "intermediate_size_mlp": 4, "num_local_experts": 2}
     | {"attention_chunk_size": None},
+    "Falcon": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "alibi": True},
     "Lfm2": _SMALL | {"layer_types": ["conv", "full_attention"]},
     "Mamba": {"hidden_size": 8, "num_hidden_layers": 1},
 }

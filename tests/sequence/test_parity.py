@@ -60,6 +60,24 @@ def test_several_calls_before_one_backward_pass(ranks):
     check(ranks, job_for("Llama").but(model=model, loss=loss, steps=1), [2])
 
 
+def test_logits_that_a_metric_reads_first_keep_their_graph(ranks):
+    def loss(model, replica, micro):
+        logits = model(**batch(replica, 0)).logits
+        with torch.inference_mode():
+            logits.argmax(-1)
+        return logits.square().mean()
+
+    check(ranks, job_for("Llama", "chunked_loss").but(loss=loss, steps=1), [3])
+
+
+def test_another_ignore_index(ranks):
+    def loss(model, replica, micro):
+        inputs = batch(replica, micro)
+        return model(**inputs | {"labels": inputs["labels"].clamp(min=0)}, ignore_index=0).loss
+
+    check(ranks, job_for("Llama").but(loss=loss, steps=1), [1])
+
+
 def test_summed_gradients(ranks):
     job = job_for("Llama").but(steps=1, config={"gradient_allreduce_op": "sum"})
     check(ranks, job, [2])

@@ -112,6 +112,7 @@ def test_logits_losses_and_generation_are_the_whole_batchs(ranks):
         ("Mixtral", {"output_router_logits": True}, "its router's balancing loss"),
         ("Llama", {"num_attention_heads": 1}, "doesn't divide the model's 1 attention heads"),
         ("Llama4Text", {}, "with attn_temperature_tuning"),
+        ("Falcon", {}, "it computes with its attention mask"),
         ("Bart", {}, "doesn't fit BartForCausalLM"),
     ],
 )
