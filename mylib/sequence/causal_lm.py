@@ -48,7 +48,7 @@ class SplitCall(ForwardWrapper):
         super().__init__(model)
         self._largest_position: Tensor | None = None
         self._group, self._is_checked = group, is_checked
-        self._positions_skip_padding = False
+        self._positions_skip_padding = self._needs_count = False
         self._run = never_compiled(self._call, "mylib splits this call's tokens between ranks")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +95,11 @@ class SplitCall(ForwardWrapper):
         # With none, transformers would look for packed documents in the part.
         part["attention_mask"] = positions.new_ones(len(tokens), split.part_length)
         labels, count = _shifted_labels(inputs), inputs.get("num_items_in_batch")
+        if labels is not None and count is None and self._needs_count:
+            raise MylibError(
+                "sequence_parallel_size can't split a class-weighted mean, as a part doesn't know "
+                "the others' weights. Pass the sum of the labels' weights as num_items_in_batch."
+            )
         if labels is not None:
             # Each part's loss is then its sum over the whole's count, even if it has no label.
             labelled = (labels != _ignore_index(inputs)).sum()
@@ -166,7 +171,12 @@ class SplitCall(ForwardWrapper):
             raise Misfit("a trial gave other logits when its tokens were split")
         count = (batch["labels"][:, 1:] != _IGNORED).sum() * _MAGNIFICATION
         found = self._call_on_part(batch | {"num_items_in_batch": count}, split).loss
-        if differs(found * _MAGNIFICATION, self.forward(**batch, **own).loss):
+        with trial.WeightedMeans() as weighted_means:
+            expected = self.forward(**batch, **own).loss
+        self._needs_count = weighted_means.are_taken
+        if self._needs_count:
+            expected = self.forward(**batch, **own, num_items_in_batch=count).loss * _MAGNIFICATION
+        if differs(found * _MAGNIFICATION, expected):
             raise Misfit(
                 "a trial gave another loss when its tokens were split. All of the loss, with any "
                 "z-loss, must be a sum over `shift_labels` that is divided by `num_items_in_batch`"

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mylib.activations.replay import Autocast, RandomState, flipping_modes
 from mylib.sequence.interception import Misfit, intercepting
@@ -57,6 +59,17 @@ def check_only_attention_mixes(model: Any, forward: Call, tokens: Tensor) -> Non
             f"{type(culprits[0]).__name__} mixes tokens outside attention, as convolutions and "
             "state-space or linear-attention layers do"
         )
+
+
+class WeightedMeans(TorchFunctionMode):
+    """Notices a class-weighted mean, whose rare classes a trial's few labels would miss."""
+
+    are_taken = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            self.are_taken |= kwargs["weight"] is not None and kwargs["reduction"] == "mean"
+        return func(*args, **kwargs or {})
 
 
 def differs(found: Tensor, expected: Tensor, is_16_bit: bool) -> bool:

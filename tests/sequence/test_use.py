@@ -136,6 +136,30 @@ def test_a_loss_with_a_small_term_that_parts_would_each_add_is_refused(ranks):
         assert error.startswith("ConfigError") and "a trial gave another loss" in error
 
 
+def test_a_class_weighted_mean_needs_its_sum_of_weights(ranks):
+    def run():
+        def weighted(logits, labels, shift_labels=None, num_items_in_batch=None, **_):
+            labels = shifted(labels) if shift_labels is None else shift_labels
+            inputs = logits.flatten(0, 1), labels.flatten(), weights
+            if num_items_in_batch is None:
+                return functional.cross_entropy(*inputs)
+            return functional.cross_entropy(*inputs, reduction="sum") / num_items_in_batch
+
+        def shifted(labels):
+            return functional.pad(labels[:, 1:], (0, 1), value=-100)
+
+        job, inputs = job_for("Llama", "chunked_loss"), batch()
+        engine, plain = split(job, 2).start(3), job.build().to(DEVICE)
+        weights = torch.linspace(0.1, 9, plain.config.vocab_size, device=DEVICE)
+        engine.module.loss_function = plain.loss_function = weighted
+        count = weights[inputs["labels"][inputs["labels"] >= 0]].sum()
+        found = engine(**inputs, num_items_in_batch=count).loss
+        torch.testing.assert_close(found, plain(**inputs).loss)
+        return error_of(lambda: engine(**inputs))
+
+    assert all("can't split a class-weighted mean" in error for error in on_ranks(ranks, run))
+
+
 def test_neftunes_noise_is_that_of_the_whole_length(ranks):
     def run():
         from transformers.integrations.neftune import neftune_post_forward_hook
