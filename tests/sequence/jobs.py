@@ -6,7 +6,7 @@ import torch
 
 from mylib.sequence import local_attention
 from tests.activations import models
-from tests.devices import DEVICE
+from tests.devices import DEVICE, ON_GPU
 from tests.engine.harness import assert_same
 
 _SMALL = models.ARCHITECTURES["Llama"] | {"hidden_size": 16, "num_attention_heads": 4}
@@ -38,6 +38,8 @@ KINDS = ("plain", "padded", "packed", "holes")
 
 
 def build(name, **changes):
+    if ON_GPU:  # The simulated one lacks the kernels of transformers' grouped experts.
+        changes["experts_implementation"] = "eager"
     with mock.patch.dict(models.ARCHITECTURES, ARCHITECTURES):
         return models.build(name, **changes)
 

@@ -107,7 +107,10 @@ def test_logits_losses_and_generation_are_the_whole_batchs(ranks):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("Lfm2", {}, "Lfm2ShortConv mixes tokens outside attention"),
+        # The simulated GPU has no convolution.
+        pytest.param(
+            "Lfm2", {}, "Lfm2ShortConv mixes tokens outside attention", marks=pytest.mark.cpu
+        ),
         ("Mamba", {}, "none of its layers uses transformers' attention interface"),
         ("Mixtral", {"output_router_logits": True}, "its router's balancing loss"),
         ("Llama", {"num_attention_heads": 1}, "doesn't divide the model's 1 attention heads"),
