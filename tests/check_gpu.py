@@ -127,7 +127,8 @@ def main():
     parser.add_argument("--report", type=Path, default=CHECKOUT / "build/check-gpu.md")
     parser.add_argument("--minutes", type=float, default=9, help="for all of it (default: 9)")
     parser.add_argument("--simulated", action="store_true", help="rehearse on one simulated GPU")
-    parser.add_argument("--tests", nargs="+", default=["tests/gpu", "tests/engine"], metavar="PATH")
+    folders = ["tests/gpu", "tests/engine", "tests/activations", "tests/sequence"]
+    parser.add_argument("--tests", nargs="+", default=folders, metavar="PATH")
     options = parser.parse_args()
     if not PACKAGES.is_dir():
         sys.exit(f"{PACKAGES} is missing. Run `make gpu-packages` with a network, and bring it.")

@@ -3,7 +3,16 @@
 set -euo pipefail
 
 export MYLIB_TEST_DEVICE=simulated
+# Of these, the cases whose path differs on a GPU. The CPU runs the others.
+some=(
+    'tests/engine/test_bit_widths.py::test_every_layout_gives_the_same_bits[adamw-8-24]'
+    tests/engine/test_whole_matrices.py::test_in_16_bits
+    tests/engine/test_frozen_weights.py::test_a_matrix_that_thaws_trains_from_its_rounded_values_and_resumes
+    tests/activations/test_memory.py
+    tests/activations/test_parity.py::test_{dropout,16_bits,autocast}
+    tests/sequence/test_parity.py::test_{every_stage,with_every_switch}
+    tests/sequence/test_use.py::test_{memory_falls_with_the_size_and_has_no_square_term,the_planner_predicts_the_peak_within_a_tenth}
+)
 .venv/bin/pytest -q tests/gpu tests/engine/test_{parity,precision,placement,construction}.py \
     tests/engine/test_{large_parameters,lifecycle,random_graphs}.py tests/storage/test_resume.py \
-    tests/plain tests/activations \
-    'tests/engine/test_bit_widths.py::test_every_layout_gives_the_same_bits[adamw-8-24]'
+    tests/plain "${some[@]}"
