@@ -42,3 +42,14 @@ def map_tensors(value: Any, change: Callable[[Any], Any], leaves: tuple[type, ..
             result = copy.copy(value) if result is value else result
             assign(result, key, new)
     return result
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found

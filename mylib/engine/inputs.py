@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from mylib.config import ResolvedConfig
-from mylib.nested import map_tensors
+from mylib.nested import map_tensors, tensors_in
 from mylib.torch_versions import is_compiling
 
 
@@ -19,14 +19,7 @@ def prepare(batch: Any, config: ResolvedConfig, device: torch.device) -> Any:
 
 def _to_device(batch: Any, device: torch.device) -> Any:
     """If some tensor is off the host already, the caller chose each one's place, and none moves."""
-    tensors: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
-    map_tensors(batch, note)
-    if not all(tensor.device.type == "cpu" for tensor in tensors):
+    if not all(tensor.device.type == "cpu" for tensor in tensors_in(batch)):
         return batch
     moved: dict[int, Any] = {}
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from mylib.nested import map_tensors
+from mylib.nested import map_tensors, tensors_in
 
 _16_BITS = (torch.bfloat16, torch.float16)
 # transformers' names for images, sound and embeddings.
@@ -30,14 +30,7 @@ def is_layer_input(name: str, model: nn.Module) -> bool:
 
 def has_wide(value: Any, dtype: torch.dtype) -> bool:
     """Whether it is, or holds, a float of another type."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, note)
-    return any(each.is_floating_point() and each.dtype != dtype for each in found)
+    return any(each.is_floating_point() and each.dtype != dtype for each in tensors_in(value))
 
 
 def rounded(value: Any, dtype: torch.dtype) -> Any:

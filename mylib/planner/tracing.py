@@ -21,7 +21,7 @@ from mylib.activations.switches import Switches
 from mylib.activations.tiling import first_tiles_only
 from mylib.comm import Group, Pending, Work
 from mylib.config import Config
-from mylib.nested import map_tensors
+from mylib.nested import map_tensors, tensors_in
 from mylib.sequence.parallelism import SequenceParallelism
 from mylib.torch_versions import (
     AutogradCall,
@@ -230,9 +230,7 @@ def _loss_of(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, Tensor):
         return loss.sum()
-    tensors: list[Tensor] = []
-    map_tensors(output, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    for tensor in tensors:
+    for tensor in tensors_in(output):
         if tensor.requires_grad:
             return tensor.square().sum()
     raise ValueError("no output of the model depends on a trainable parameter")

@@ -89,11 +89,11 @@ class ForGpusOnly(torch.optim.SGD):
                 each.data -= 0.1 * each.grad
 
 
-def test_an_optimizer_for_gpus_only_trains_and_is_told_that_it_cannot_be_offloaded(ranks, tmp_path):
+def test_an_optimizer_for_gpus_only_trains_with_and_without_offload(ranks, tmp_path):
     job = JOB.but(optimizer=lambda model: ForGpusOnly(model.parameters(), lr=0.1))
     assert_same(ranks(2, job.train, 2)[0], job.reference(2))
-    [error] = ranks(1, error_of, lambda: offloaded(job, tmp_path, "cpu", "none").start(2))
-    assert "fails on a small matrix on cpu" in error and "leave out zero_optimization" in error
+    # It fails its trial on the host, so its steps are taken on the owners' GPUs.
+    assert_same(ranks(2, offloaded(job, tmp_path, "cpu", "none").train, 2)[0], job.reference(2))
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
