@@ -77,9 +77,9 @@ def seal(path, manifest):
 
 
 def test_a_later_version_asks_for_an_upgrade_and_is_never_swept(tmp_path, newer):
-    seal(newer / "manifest.json", {"version": 2, "anything": "else"})
+    seal(newer / "manifest.json", {"version": VERSION + 1, "anything": "else"})
     (newer / "incomplete").touch()
-    with pytest.raises(CheckpointError, match=r"format version 2.*upgrade mylib"):
+    with pytest.raises(CheckpointError, match=rf"format version {VERSION + 1}.*upgrade mylib"):
         checkpoint.newest(tmp_path)
     save(tmp_path, 3, keep=1)
     assert (newer / "manifest.json").exists()
