@@ -10,6 +10,7 @@ import xxhash
 
 from mylib import CheckpointError, checkpoint
 from mylib.checkpoint.distributed import open_verified
+from mylib.checkpoint.manifest import VERSION
 from mylib.checkpoint.reader import Reader
 from tests.storage.samples import flip_bit, loaded_step, on_threads, save
 
