@@ -2,6 +2,8 @@
 
 import pytest
 
+from mylib.compat.stand_in.config import from_library
+from mylib.errors import ConfigError
 from tests.engine.harness import Job, Stack, assert_same, error_of
 
 JOB = Job(Stack, accumulation=2, clipping=0)
@@ -36,3 +38,10 @@ def test_an_empty_folder_is_no_error_unless_a_tag_is_asked_for(ranks, tmp_path):
         return error_of(lambda: engine.load_checkpoint(tmp_path, "best"))
 
     assert ranks(2, run)[0].startswith("CheckpointError")
+
+
+def test_a_stock_library_is_told_that_it_cannot_split_sequences():
+    for config in ({}, {"sequence_parallel_size": 1}, {"sequence_parallel_size": "auto"}):
+        from_library(config, "accelerate", None)
+    with pytest.raises(ConfigError, match=r"accelerate would give each rank.*mylib\.hf\.Trainer"):
+        from_library({"sequence_parallel_size": 2}, "accelerate", None)

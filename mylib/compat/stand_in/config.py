@@ -27,4 +27,9 @@ def from_library(source: dict[str, Any], library: str, optimizer: object) -> Con
             "resumed from it. Remove that key and use the library's own checkpoints, or use the "
             "Trainer or the Accelerator of mylib.hf."
         )
+    if config.value("sequence_parallel_size") not in (None, 1, "auto"):
+        raise ConfigError(
+            f"The config has a sequence_parallel_size, but {library} would give each rank of a "
+            "group another batch. Remove that key, or use mylib.hf.Trainer."
+        )
     return config
