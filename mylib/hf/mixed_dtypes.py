@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
-from mylib.nested import map_tensors
+from mylib.nested import map_tensors, tensors_in
 
 
 class _Mixing(TorchFunctionMode):
@@ -42,14 +42,7 @@ class _Mixing(TorchFunctionMode):
         return _call_in(written.dtype if is_float else self.dtype, func, args, kwargs)
 
     def _is_mixed(self, arguments: Any) -> bool:
-        found = set()
-
-        def note(tensor: Tensor) -> Tensor:
-            if tensor.is_floating_point():
-                found.add(tensor.dtype)
-            return tensor
-
-        map_tensors(arguments, note)
+        found = {each.dtype for each in tensors_in(arguments) if each.is_floating_point()}
         return self.dtype in found and len(found) > 1
 
 

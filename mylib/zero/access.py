@@ -12,7 +12,7 @@ from torch import Tensor
 from mylib.ops import Curve
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.state import ZeroState
-from mylib.zero.storage.compact import dtype_of
+from mylib.zero.storage.compact import dtype_of, with_corrections
 from mylib.zero.storage.filling import reader_of, write_values
 from mylib.zero.storage.shard import COMPUTE, CORRECTION, MASTER
 from mylib.zero.storage.tiles import Tile
@@ -37,11 +37,8 @@ def pieces_to_read(state: ZeroState, keys: Sequence[str]) -> Iterator[Piece]:
         state.weights.adopt_edits()
     state.await_device()
     if state.topology.replicate.rank == 0:
-        for tile in state.tiler.tiles(
-            map(state.shard_of, state.buckets),
-            [*keys, CORRECTION] if MASTER in keys else keys,
-            encoded=True,
-        ):
+        shards = map(state.shard_of, state.buckets)
+        for tile in state.tiler.tiles(shards, with_corrections(keys), encoded=True):
             own = tile.shard.own
             start, stop = max(tile.start, own.start), min(tile.stop, own.stop)
             yield from _pieces(state, tile, keys, start, stop, corrections=True)

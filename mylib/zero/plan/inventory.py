@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -67,8 +67,8 @@ def take_inventory(
         check_dense(name, parameter)
         unit, compute_dtype = unit_of[id(parameter)], dtypes[id(parameter)]
         form = form_of(parameter, compute_dtype, zero.zero_quantized_nontrainable_weights)
-        spec = ParameterSpec(name, parameter.shape, compute_dtype, unit, trained, form)
-        spec = replace(spec, use_muon=id(parameter) in for_muon)
+        use_muon = id(parameter) in for_muon
+        spec = ParameterSpec(name, parameter.shape, compute_dtype, unit, trained, form, use_muon)
         if trained:
             check_trainable(name, parameter.dtype if parameter.is_complex() else spec.dtype, form)
         if not parameter.is_complex():

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from mylib import ops
 from mylib.optim.fused import rule_of
 from mylib.zero.plan.layout import Segment
-from mylib.zero.storage.shard import COMPUTE, MASTER, Shard
+from mylib.zero.storage.shard import Shard
 from mylib.zero.storage.tiles import Tile, Tiler
-from mylib.zero.update.spans import span_of
-from mylib.zero.update.updater import Groups, Updater, shows_edits
+from mylib.zero.update.spans import pass_over, span_of
+from mylib.zero.update.updater import Groups, Updater
 from mylib.zero.views.optimizer_state import Entry, OptimizerState
 
 
@@ -86,24 +86,18 @@ class FusedUpdater(Updater):
                 yield rules[launch.param_group], launch, int(steps[launch.parameters[0]])
 
     def _plan_launches(self, tile: Tile) -> list[_Launch]:
-        master, compute = tile.tensors[MASTER], tile.tensors[COMPUTE]
-        follows_weights = shows_edits(tile)
         members: defaultdict[tuple[int, int], list[Segment]] = defaultdict(list)
         for segment in tile.segments():
             group, lag = self._kinds[:, segment.parameter].tolist()
             if group >= 0:
                 members[group, lag].append(segment)
-            elif compute is not master and not follows_weights:
-                segment.of(compute).copy_(segment.of(master))  # The whole tile is written back.
-
-        def span(segment: Segment, group: int) -> ops.Span:
-            return span_of(tile, segment, self.array_keys[group])
-
+            else:
+                pass_over(tile, segment)
         return [
             _Launch(
                 group,
                 [each.parameter for each in segments],
-                ops.Batch(span(each, group) for each in segments),
+                ops.Batch(span_of(tile, each, self.array_keys[group]) for each in segments),
             )
             for (group, _), segments in members.items()
         ]

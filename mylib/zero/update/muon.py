@@ -21,8 +21,8 @@ from mylib.zero.storage.shard import COMPUTE, CORRECTION, GRAD, MASTER, Shard
 from mylib.zero.storage.tiles import Tile, Tiler
 from mylib.zero.update.fused import FusedUpdater, rules_of
 from mylib.zero.update.owners import Relay, plan_rounds, tiles_with_relays
-from mylib.zero.update.spans import direction_span, span_of
-from mylib.zero.update.updater import Groups, shows_edits
+from mylib.zero.update.spans import direction_span, pass_over, span_of
+from mylib.zero.update.updater import Groups
 from mylib.zero.views.optimizer_state import Entry, OptimizerState
 
 _DIRECTION = "direction"
@@ -100,14 +100,13 @@ class MuonUpdater(FusedUpdater):
             ops.update(rules[group], ops.Batch(spans), step=step, grad_scale=grad_scale)
 
     def _descend(self, tile: Tile, groups: Groups, matrices: Mapping[int, NewtonSchulz]) -> None:
-        master, compute = tile.tensors[MASTER], tile.tensors[COMPUTE]
         launches: defaultdict[tuple[int, int, float], list[ops.Span]] = defaultdict(list)
         for segment in tile.segments():
             if (group := groups[index := segment.parameter]) >= 0:
                 kind = group, int(self._state.steps[index]), matrices[index].rate_factor
                 launches[kind].append(span_of(tile, segment, [], tile.tensors[_DIRECTION]))
-            elif compute is not master and not shows_edits(tile):
-                segment.of(compute).copy_(segment.of(master))  # The whole tile is written back.
+            else:
+                pass_over(tile, segment)
         for (group, step, factor), spans in launches.items():
             options = self._optimizer.param_groups[group]
             rule = ops.Descent(float(options["lr"]), options["weight_decay"])

@@ -38,6 +38,13 @@ def direction_span(tile: Tile, segment: Segment, keys: Sequence[str], out: Tenso
     return ops.Span(out[run], tile.tensors[GRAD][run], state, origin=origin)
 
 
+def pass_over(tile: Tile, segment: Segment) -> None:
+    """For a segment that takes no step. Streamed compute weights are written back all the same."""
+    master, compute = tile.tensors[MASTER], tile.tensors[COMPUTE]
+    if compute is not master and not shows_edits(tile):
+        segment.of(compute).copy_(segment.of(master))
+
+
 def _run_of(tile: Tile, segment: Segment) -> slice:
     """A compact span is whole blocks. The padding up to the next parameter is zeros throughout."""
     is_compact = tile.shard.is_stochastic or bool(tile.shard.curves)
