@@ -32,6 +32,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def pretend_machines(*sizes):
+    """Call on every rank of a pool, to put so many on each machine for the rest of the test."""
+    machines = [number for number, size in enumerate(sizes) for _ in range(size)]
+    os.environ["MYLIB_MACHINE"] = f"{machines[int(os.environ['RANK'])]} of {sizes}"
+
+
 def _start_fork_server(modules):
     _context.set_forkserver_preload(["tests.preloaded"])
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from mylib import extra_names
 from mylib.comm.group import Group
-from mylib.comm.topology import Topology, current_topology
+from mylib.comm.machines import Machines, bytes_to_other_machines
+from mylib.comm.topology import Grid, Topology, current_topology
 from mylib.comm.transport import Pending, Work
 from mylib.comm.world import (
     get_local_rank,
@@ -16,10 +17,13 @@ from mylib.comm.world import (
 )
 
 __all__ = [
+    "Grid",
     "Group",
+    "Machines",
     "Pending",
     "Topology",
     "Work",
+    "bytes_to_other_machines",
     "current_topology",
     "get_local_rank",
     "get_rank",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mylib.comm import order
 from mylib.comm.gloo import GlooTransport
+from mylib.comm.machines import Machines, count_sent, machine_id
 from mylib.comm.nccl import NcclTransport
 from mylib.comm.shm.transport import connect as connect_shared_memory
 from mylib.comm.transport import Consumer, Counts, Pending, Transport, Work
@@ -32,34 +33,34 @@ T = TypeVar("T")
 class Group:
     """It owns its transports, a log of its collectives and a watchdog, until `close`.
 
-    `ranks` are its members' numbers in the world, and `rank` is this one's place among them. A
-    label says what a rank is doing, in words that fit "rank 1 reached ...". After an OrderError or
-    a PeerError the collectives no longer pair up, so every later call raises that error again.
+    `ranks` are its members' numbers in the world, `machines` says where they are, and `rank` is
+    this one's place among them.
+
+    A label says what a rank is doing, in words that fit "rank 1 reached ...". After an OrderError
+    or a PeerError the collectives no longer pair up, so every later call raises that error again.
     """
 
     def __init__(self, device: torch.device, split: Split, choice: str) -> None:
         """Every rank of the world calls it with the same split, and gets the group it is in."""
-        self.device = device
-        self.ranks = own_ranks(split)
-        self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
         self.failure: Exception | None = None
         self._log = order.CallLog(dist.get_rank())
         self._successors: dict[str, str] = {}  # The label that followed each one last time.
         self._checked = ""
         self._waiting_since = time.monotonic()
-        on_cpu = device.type == "cpu"
-        self._general = (
-            GlooTransport(device, split)
-            if on_cpu or choice == "gloo"
-            else NcclTransport(device, split, always=choice == "torch")
-        )
-        name = self._general.exchange(secrets.token_hex(8).encode())[0].decode()
-        self._watchdog = Watchdog(self._log, self.ranks, f"mylib/{name}", self._general.is_busy)
-        self._general.while_waiting = self._while_waiting
-        shared = None
-        if on_cpu and choice == "shared":
-            shared = connect_shared_memory(self._general, self.rank, self._while_waiting)
-        self.transport: Transport = shared or self._general
+        self._choice = choice
+        self._subgroups: dict[Split, Group] = {split: self}
+        name = self._open_backend(device, split, choice)
+        self._watchdog = Watchdog(self._log, self.ranks, f"mylib/{name}", self._is_busy)
+        self._choose_transport(choice)
+
+    def subgroup(self, split: Split) -> "Group":
+        """This rank's part of the world under `split`. The first call for one is a collective."""
+        if split not in self._subgroups:
+            self.exchange(f"the making of {len(split)} groups, the first of ranks {split[0][:2]}")
+            # A lone rank sends nothing, and gloo is the transport that then sets nothing up.
+            choice = self._choice if len(split[0]) > 1 else "gloo"
+            self._subgroups[split] = Subgroup(self, split, choice)
+        return self._subgroups[split]
 
     def follow(self, other: "Group") -> None:
         """Log its collectives too, to notice a member that waits there while others wait here."""
@@ -93,31 +94,65 @@ class Group:
         return union_of(self.exchange(label, np.packbits(flags).tobytes()), len(flags))
 
     def start_all_gather(self, whole: Tensor, shard: Tensor) -> Work:
+        count_sent(shard.nbytes * len(self._remote))
         work = self._guarded(lambda: self.transport.start_all_gather(whole, shard))
         return Pending(lambda: self._guarded(work.wait))
 
     def start_reduce_scatter(self, whole: Tensor, consume: Consumer) -> Work:
+        count_sent(whole.nbytes // self.size * len(self._remote))
         work = self._guarded(lambda: self.transport.start_reduce_scatter(whole, consume))
         return Pending(lambda: self._guarded(work.wait))
 
     def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
+        count_sent(int(counts[self.rank, self._remote].sum()) * sent.element_size())
         work = self._guarded(lambda: self.transport.start_all_to_all(received, sent, counts))
         return Pending(lambda: self._guarded(work.wait))
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite a contiguous tensor with `source`'s. It follows a `check` or an `exchange`."""
         if self.size > 1 and tensor.numel():
+            count_sent(tensor.nbytes * len(self._remote) if self.rank == source else 0)
             self._guarded(lambda: self._general.broadcast(tensor, source))
 
     def read(self, tensor: Tensor) -> list[float]:
         """Its values. Unlike torch's own wait for the device, this ends if a rank is lost."""
-        self._guarded(self._general.drain)
+        for group in self._subgroups.values():
+            self._guarded(group._general.drain)
         return tensor.tolist()
 
     def close(self) -> None:
         self._watchdog.stop()
-        self._general.close()
-        self.transport.close()
+        for group in self._subgroups.values():
+            group._general.close()
+            group.transport.close()
+
+    def _open_backend(self, device: torch.device, split: Split, choice: str) -> str:
+        """Connect over gloo or NCCL and find the machines. Returns a name that the ranks share."""
+        self.device = device
+        self.ranks = own_ranks(split)
+        self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
+        self._general = (
+            GlooTransport(device, split)
+            if device.type == "cpu" or choice == "gloo"
+            else NcclTransport(device, split, always=choice == "torch")
+        )
+        name = secrets.token_hex(8).encode()
+        greetings = self._general.exchange(name + machine_id())
+        ids = [greeting[len(name) :] for greeting in greetings]
+        self.machines = Machines.from_ids(self.ranks, ids)
+        self._remote = np.flatnonzero([each != ids[self.rank] for each in ids])
+        return greetings[0][: len(name)].decode()
+
+    def _choose_transport(self, choice: str) -> None:
+        self._general.while_waiting = self._while_waiting
+        shared = None
+        if self.device.type == "cpu" and choice == "shared" and self.machines.count == 1:
+            shared = connect_shared_memory(self._general, self.rank, self._while_waiting)
+        self.transport: Transport = shared or self._general
+
+    def _is_busy(self) -> bool:
+        # The watchdog's thread calls this, perhaps while a subgroup is being added.
+        return any(group._general.is_busy() for group in list(self._subgroups.values()))
 
     def _exchange(self, payload: bytes) -> list[bytes]:
         header = _HEADER.pack(self._log.length, self._log.digest, len(payload))
@@ -152,7 +187,8 @@ class Group:
         except (OrderError, PeerError) as error:
             known = isinstance(error, OrderError)
             self.failure = OrderError(*error.args) if known else self._explain(error)
-            self._general.abort()  # Or whatever next waits for the GPU would wait for ever.
+            for group in self._subgroups.values():
+                group._general.abort()  # Or whatever next waits for the GPU would wait for ever.
             raise type(self.failure)(*self.failure.args) from None
         finally:
             self._watchdog.host_waits = False
@@ -174,6 +210,39 @@ class Group:
             raise PeerError("Another rank has left.")
         if time.monotonic() - self._waiting_since > TIMEOUT.total_seconds():
             raise PeerError(f"No answer from the other ranks for {TIMEOUT} (h:mm:ss).")
+
+
+class Subgroup(Group):
+    """Some of the world's ranks. Every rank makes the same calls, each on its own subgroup.
+
+    It has its own transports, but the world's log, checks, watchdog and failure. So all of a rank's
+    collectives have one order, which NCCL needs of communicators that run at once, and a subgroup
+    that goes another way than the rest is noticed. It lasts until the world closes.
+    """
+
+    def __init__(self, world: Group, split: Split, choice: str) -> None:
+        self.failure = None  # It is the world that fails.
+        self._world, self._log = world, world._log
+        self._open_backend(world.device, split, choice)
+        self._choose_transport(choice)
+
+    def subgroup(self, split: Split) -> Group:
+        return self._world.subgroup(split)
+
+    def check(self, label: str) -> None:
+        self._world.check(label)
+
+    def read(self, tensor: Tensor) -> list[float]:
+        return self._world.read(tensor)
+
+    def close(self) -> None:
+        pass
+
+    def _guarded(self, action: Callable[[], T]) -> T:
+        return self._world._guarded(action)
+
+    def _while_waiting(self) -> None:
+        self._world._while_waiting()
 
 
 def union_of(packed: Sequence[bytes], count: int) -> NDArray[np.bool_]:

@@ -5,14 +5,22 @@ import ctypes
 import os
 import weakref
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from mylib.comm.group import Group
+from mylib.comm.machines import Machines, machine_id
 from mylib.comm.world import chosen_transport, join, leave, local_device
 from mylib.torch_versions import process_groups
+
+
+class Grid(NamedTuple):
+    """A group's ranks as rows of neighbours: `rank = across.rank * within.size + within.rank`."""
+
+    within: Group  # This rank's row: consecutive ranks, which have the fastest links.
+    across: Group  # This rank's column: the rank at the same place in each row.
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,14 @@ class Topology:
         batch = Group(self.device, tuple(ranks[start::size] for start in range(size)), "gloo")
         return replace(self, batch=batch, sequence=sequence)
 
+    def subdivide(self, size: int) -> Grid:
+        """`shard`, in groups of `size` neighbours. The first call for a size is a collective."""
+        return _grid(self.world, size, self.shard.size)
+
+    @property
+    def machines(self) -> Machines:
+        return self.world.machines
+
     @property
     def device(self) -> torch.device:
         return self.world.device
@@ -57,8 +73,22 @@ class Topology:
         return any(group.failure is not None for group in vars(self).values())
 
 
-# By device and transport, and then by the size of the sequence groups.
-_topologies: dict[tuple[torch.device, str], dict[int, Topology]] = {}
+def _grid(world: Group, width: int, span: int) -> Grid:
+    """Each run of `span` of the world's ranks, in rows of `width`."""
+    if width < 1 or span % width:
+        raise ValueError(f"Groups of {width} don't divide {span} ranks.")
+    ranks = world.ranks
+    rows = tuple(ranks[start : start + width] for start in range(0, world.size, width))
+    columns = tuple(
+        ranks[start + place : start + span : width]
+        for start in range(0, world.size, span)
+        for place in range(width)
+    )
+    return Grid(world.subgroup(rows), world.subgroup(columns))
+
+
+# By device, transport and machine, and then by the size of the sequence groups.
+_topologies: dict[tuple[torch.device, str, bytes], dict[int, Topology]] = {}
 _default_group: weakref.ref[Any] | None = None
 
 
@@ -68,7 +98,8 @@ def current_topology(sequence_size: int = 1) -> Topology:
     It lasts until exit, a failure, or the end of torch's default group. Opening it is a collective.
     """
     global _default_group
-    key = (local_device(), chosen_transport())
+    device, transport = local_device(), chosen_transport()
+    key = (device, transport, machine_id())
     known = _default_group and _default_group()
     if known is None or known is not dist.group.WORLD:
         _close_all()  # Their process groups went with the default group that the user destroyed.
@@ -77,13 +108,13 @@ def current_topology(sequence_size: int = 1) -> Topology:
     if any(each.has_failed for each in _topologies.get(key, {}).values()):
         _close(_topologies.pop(key))
     if key not in _topologies:
-        _topologies[key] = {1: Topology.open(*key)}
+        _topologies[key] = {1: Topology.open(device, transport)}
         # Registered after `join`'s handler, so that it runs before that one.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
     by_size = _topologies[key]
     if sequence_size not in by_size:
-        by_size[sequence_size] = by_size[1].with_sequence_groups(sequence_size, key[1])
+        by_size[sequence_size] = by_size[1].with_sequence_groups(sequence_size, transport)
     return by_size[sequence_size]
 
 

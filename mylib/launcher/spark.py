@@ -177,6 +177,7 @@ def _supervise_one_rank(variables: dict[str, str], wants_cpus: bool) -> None:
         except (EOFError, OSError):  # The run ended before every rank was placed.
             return
     os.environ.update(_share_of_machine(len(neighbours)) | variables)
+    os.environ["MYLIB_MACHINE"] = f"that of rank {neighbours[0]}"  # GROUP_RANK is the task's own.
     # LOCAL_RANK picks among the visible GPUs, and Spark shows a task only its own.
     has_gpus = bool(os.environ.get(_VISIBLE))
     local_rank = int(os.environ["LOCAL_RANK"]) if has_gpus else neighbours.index(rank)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from mylib.comm import Group, current_topology
+from mylib.comm import Group, bytes_to_other_machines, current_topology
 from mylib.comm.world import chosen_transport
 from tests.engine.harness import error_of
+from tests.ranks import pretend_machines
 
 SPLIT = ((1,), (0, 2))
 
@@ -44,3 +45,23 @@ def test_a_group_communicates_and_keeps_order_among_its_own_ranks_only(ranks):
     for found, error in (first, last):
         assert found == [[b"0", b"2"], [1.0, 3.0], 4.0, 3.0]
         assert "rank 0 reached step 0, while rank 2 reached step 2" in error
+
+
+def test_only_the_ranks_of_one_machine_share_memory_and_the_rest_is_counted(ranks):
+    def run():
+        pretend_machines(2, 2)
+        topology = current_topology()
+        grid, found = topology.subdivide(2), []
+        assert topology.subdivide(2) == grid
+        assert topology.subdivide(4).within is topology.world
+        for group in (*grid, topology.world):
+            ours = torch.full((8,), float(topology.world.rank), device=group.device)
+            whole, before = ours.new_empty(8 * group.size), bytes_to_other_machines()
+            group.start_all_gather(whole, ours).wait()
+            shares = group.transport.name == "shared memory"
+            found.append((whole[::8].tolist(), bytes_to_other_machines() - before, shares))
+        return topology.machines.ranks, found, topology.device.type == "cpu"
+
+    machines, found, on_cpu = ranks(4, run)[3]
+    assert machines == ((0, 1), (2, 3))
+    assert found == [([2, 3], 0, on_cpu), ([1, 3], 32, False), ([0, 1, 2, 3], 64, False)]
