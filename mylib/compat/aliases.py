@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from mylib import extra_names
-from mylib.compat import missing, schedule_names
+from mylib.compat import missing, op_names, schedule_names
 
 _ZERO = {
     "mylib.zero.init.partitioning": "Init",
@@ -62,14 +62,17 @@ MODULES: dict[str, dict[str, str]] = {
     "mylib.checkpointing": _CHECKPOINTING,
     "mylib.comm": _COMM,
     "mylib.comm.comm": _COMM,
-    "mylib.ops": {".op_names": "__compatible_ops__"},
+    "mylib.ops": {".builders": "__compatible_ops__"},
     "mylib.ops.adagrad": {"mylib.optim.deepspeed": "DeepSpeedCPUAdagrad"},
     "mylib.ops.adam": _ADAM,
     "mylib.ops.adam.cpu_adam": _ADAM,
     "mylib.ops.adam.fused_adam": _ADAM,
     "mylib.ops.lamb": {"mylib.optim.deepspeed": "FusedLamb"},
     "mylib.ops.lion": {"mylib.optim.deepspeed": "DeepSpeedCPULion FusedLion"},
-    "mylib.ops.op_builder": {".quantizer": "QuantizerBuilder"},
+    "mylib.ops.op_builder": {
+        ".builders": " ".join(op_names.ON_TORCH),
+        ".quantizer": "QuantizerBuilder",
+    },
     "mylib.ops.op_builder.quantizer": {".quantizer": "QuantizerBuilder"},
     "mylib.ops.quantizer": {".quantizer": "ds_quantizer"},
     "mylib.runtime": {},

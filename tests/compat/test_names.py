@@ -100,11 +100,11 @@ def test_a_config_may_be_spelled_with_deepspeeds_constants():
 
 
 def test_compatible_ops_are_looked_up_by_a_builders_name():
-    from mylib.ops.op_builder import CPUAdamBuilder, QuantizerBuilder, TransformerBuilder
+    from mylib.ops.op_builder import CPUAdamBuilder, GDSBuilder, QuantizerBuilder
 
     assert deepspeed.ops.__compatible_ops__[CPUAdamBuilder.NAME] is True
     assert deepspeed.ops.__compatible_ops__[QuantizerBuilder.NAME] is True
-    assert deepspeed.ops.__compatible_ops__[TransformerBuilder.NAME] is False
+    assert deepspeed.ops.__compatible_ops__[GDSBuilder.NAME] is False
 
 
 def test_setting_a_log_level_by_name():

@@ -1,6 +1,7 @@
 """The report and the checks at launch, in environments that are right, wrong and broken."""
 
 import json
+import re
 
 import pytest
 
@@ -18,6 +19,7 @@ def test_this_environment_is_ready():
     assert report.ok and str(report).startswith(f"Ready: torch {torch.__version__} on ")
     assert facts["torch"]["location"] == torch.__path__[0]
     assert facts["ops"] and all(op["reason"] for op in facts["ops"])
+    assert re.search(r"op sparse_attn +ready: torch's scaled_dot_product_attention", str(report))
     for label in ("interpreter", "platform", "profile", "torch", "compilers", "shared memory"):
         assert f"\n  {label} " in str(report) and f">{label}</th>" in report._repr_html_()
     assert "\x1b" not in str(report)
@@ -28,6 +30,7 @@ def test_with_no_torch_it_says_what_to_do_and_changes_nothing(sandbox):
     text = sandbox.mylib("report", status=1)
     assert text.startswith("Not ready: torch is not installed. Run `mylib bootstrap auto`.\n")
     assert "optional: no C++ compiler was found" in text
+    assert re.search(r"op transformer +unavailable: needs torch 2.2 or newer \(it isn't", text)
     assert set(sandbox.prefix.rglob("*")) == before
 
 

@@ -17,6 +17,7 @@ from mylib.environment.install.commands import pip_command
 from mylib.environment.install.planning import Change
 from mylib.environment.profiles.profile import Profile
 from mylib.environment.reporting.survey import Survey
+from mylib.environment.reporting.torch_ops import TORCH_OPS
 from mylib.errors import BuildError
 from mylib.op_builder import cxx, gpu_compilers
 from mylib.processes import usable_cores
@@ -28,6 +29,8 @@ def gather(
     import psutil
 
     interpreter, loaded, copies = survey.interpreter, survey.loaded, survey.copies
+    versions: dict[str, str | None] = {name: each.version for name, each in survey.packages.items()}
+    versions["torch"] = loaded.version or (copies[0].version if copies else None)
     return {
         "interpreter": {
             "executable": interpreter.executable,
@@ -50,7 +53,7 @@ def gather(
         "profile": profile
         and {"name": profile.name, "torch": profile.torch, "drift": list(map(_drift, drift))},
         "torch": {
-            "version": loaded.version or (copies[0].version if copies else None),
+            "version": versions["torch"],
             "location": loaded.location or (str(copies[0].location) if copies else None),
             "cuda": loaded.cuda,
             "hip": loaded.hip,
@@ -67,6 +70,7 @@ def gather(
         "tools": _tools(survey),
         "devices": [asdict(gpu) for gpu in host.gpus],
         "shared_memory": _shared_memory(),
+        "torch_ops": [op.describe(versions) for op in TORCH_OPS.values()],
     }
 
 

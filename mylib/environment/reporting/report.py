@@ -107,6 +107,8 @@ class Report:
             status = _OP_STATUSES.get(op["status"], op["status"])
             yield f"op {op['name']}", _join(": ", status, op["reason"])
         yield "op quantizer", "ready: it uses those kernels, or else torch's operators"
+        for op in self.facts["torch_ops"]:
+            yield f"op {op['name']}", _join(": ", op["status"], op["reason"])
 
     def _profile_rows(self) -> Iterator[tuple[str, str]]:
         profile = self.facts["profile"]
