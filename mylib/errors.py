@@ -27,6 +27,10 @@ class ConfigError(MylibError):
     """A config is invalid, or asks for something that mylib doesn't do."""
 
 
+class DataError(MylibError):
+    """The data to fine-tune on can't be read, or can't be turned into examples."""
+
+
 class CheckpointError(MylibError):
     """A checkpoint couldn't be saved, found or loaded."""
 
