@@ -1,5 +1,8 @@
 """Parameters whose values are still in a file."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -21,6 +24,20 @@ def lazy_like(template: nn.Parameter, read: RangeReader) -> nn.Parameter:
 def make_lazy(parameter: nn.Parameter, read: RangeReader) -> None:
     defer(parameter, read)
     parameter.__class__ = _Lazy.mixed_into(type(parameter))
+
+
+def replace_parameters(
+    model: nn.Module,
+    parameters: dict[str, nn.Parameter],
+    make: Callable[[str, nn.Parameter], nn.Parameter],
+) -> None:
+    """Swap parameters for new ones, keeping their ties and whether they are trained."""
+    new: dict[int, Any] = {
+        id(old): make(key, old).requires_grad_(old.requires_grad) for key, old in parameters.items()
+    }
+    for module in model.modules():
+        for attribute, old in module._parameters.items():
+            module._parameters[attribute] = new.get(id(old), old)
 
 
 class _Lazy(Placeholder):

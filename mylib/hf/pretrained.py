@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from mylib.config import Config
 from mylib.errors import CheckpointError, MylibError
-from mylib.hf.lazy_parameters import lazy_like
+from mylib.hf.lazy_parameters import lazy_like, replace_parameters
 from mylib.hf.skeleton import build_skeleton, hub_options
 from mylib.hf.weight_files import find_weights
 from mylib.hf.weight_mapping import Source, find_sources
@@ -105,7 +105,7 @@ def _start_afresh(model: Any, stored: Collection[str], name: object) -> None:
     if not fresh:
         return
     warnings.warn(f"{name} has no {', '.join(fresh)}: they start untrained.", stacklevel=3)
-    _replace(model, fresh, lambda _, old: nn.Parameter(torch.zeros_like(old, device="cpu")))
+    replace_parameters(model, fresh, lambda _, old: nn.Parameter(torch.zeros_like(old, device="cpu")))
     for module in model.modules():
         module._is_hf_initialized = False
         is_fresh = any(not p.is_meta for p in module.parameters(recurse=False))
@@ -120,7 +120,7 @@ def _start_afresh(model: Any, stored: Collection[str], name: object) -> None:
 
 def _attach(model: nn.Module, sources: dict[str, Source]) -> None:
     stored = {key: p for key, p in model.named_parameters() if key in sources}
-    _replace(model, stored, lambda key, old: lazy_like(old, sources[key].read))
+    replace_parameters(model, stored, lambda key, old: lazy_like(old, sources[key].read))
     for key, buffer in model.named_buffers():
         if buffer.is_meta:
             raise MylibError(
@@ -132,17 +132,3 @@ def _attach(model: nn.Module, sources: dict[str, Source]) -> None:
     for module in model.modules():
         # Or resizing the embeddings would initialize everything again.
         vars(module)["_is_hf_initialized"] = True
-
-
-def _replace(
-    model: nn.Module,
-    parameters: dict[str, nn.Parameter],
-    make: Callable[[str, nn.Parameter], nn.Parameter],
-) -> None:
-    """Swap parameters for new ones, keeping their ties and whether they are trained."""
-    new: dict[int, Any] = {
-        id(old): make(key, old).requires_grad_(old.requires_grad) for key, old in parameters.items()
-    }
-    for module in model.modules():
-        for attribute, old in module._parameters.items():
-            module._parameters[attribute] = new.get(id(old), old)

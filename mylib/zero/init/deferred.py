@@ -13,6 +13,10 @@ def defer(parameter: nn.Parameter, read: RangeReader) -> None:
     _readers[parameter] = read
 
 
+def is_deferred(parameter: nn.Parameter) -> bool:
+    return parameter in _readers
+
+
 def undefer(parameter: nn.Parameter) -> RangeReader | None:
     reader: RangeReader | None = _readers.pop(parameter, None)
     return reader
