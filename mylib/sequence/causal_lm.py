@@ -1,7 +1,8 @@
 """A transformers causal model's call: it takes the whole batch, and returns the whole's results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch.nn import functional
 from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.comm import Group
 from mylib.errors import ConfigError, MylibError
-from mylib.sequence import trial
-from mylib.sequence.interception import Mask, Misfit, intercepting, whole_length_noise
+from mylib.sequence import trial, ulysses
+from mylib.sequence.interception import Misfit, intercepting, whole_length_noise
 from mylib.sequence.lazy_logits import LazyLogits
 from mylib.sequence.splitting import Split
 from mylib.torch_versions import autocast_dtype, never_compiled
@@ -106,8 +107,9 @@ class SplitCall(ForwardWrapper):
             part["labels"] = part["shift_labels"] = split.take(labels, _ignore_index(inputs))
             part["num_items_in_batch"] = labelled.clamp(min=1) if count is None else count
         self._largest_position = positions.max()
+        attention = partial(ulysses.attention, split=split)
         try:
-            with intercepting(self.module, split), whole_length_noise(self.module, split):
+            with intercepting(self.module, attention), whole_length_noise(self.module, split):
                 output = self.forward(**inputs | part | {"use_cache": False, "return_dict": True})
         finally:
             self._largest_position = None
@@ -145,8 +147,10 @@ class SplitCall(ForwardWrapper):
         """Against the model's own forward. Every rank of the group reaches the same verdict."""
         with trial.trial(self.module, self._group.size, device) as batch:
             tokens = batch["input_ids"]
-            _as_misfit(lambda: trial.check_only_attention_mixes(self.module, self.forward, tokens))
-            _as_misfit(lambda: self._compare(batch))
+            trial.as_misfit(
+                lambda: trial.check_only_attention_mixes(self.module, self.forward, tokens)
+            )
+            trial.as_misfit(lambda: self._compare(batch))
         self._is_checked = True
 
     def _compare(self, batch: Inputs) -> None:
@@ -231,14 +235,3 @@ def _join(name: str, part: Any, inputs: Inputs, split: Split) -> Any:
         # TRL's head gives numbers for each label, and unshifted labels have none at the end.
         return split.gather(part)[:, : None if "shift_labels" in inputs else -1]
     raise Misfit(f"it returns `{name}`, which can't be put together from parts")
-
-
-def _as_misfit(action: Callable[[], None]) -> None:
-    try:
-        action()
-    except (Misfit, MylibError, torch.cuda.OutOfMemoryError):
-        raise
-    except Exception as error:  # The model's own code can raise anything.
-        if isinstance(error, AttributeError) and isinstance(error.obj, Mask):
-            raise Misfit("it computes with its attention mask, as ALiBi does") from error
-        raise Misfit(f"a trial failed ({type(error).__name__}: {error})") from error

@@ -1,7 +1,7 @@
-"""Leading a transformers model's attention to `ulysses`, through transformers' own registries.
+"""Leading a transformers model's attention to a function of ours, through transformers' registries.
 
-The split travels in the place of the attention mask. So it reaches every layer, and is there again
-when a checkpoint repeats one, while any other call of the model runs as it always did.
+That function travels in the place of the attention mask. So it reaches every layer, and is there
+again when a checkpoint repeats one, while any other call of the model runs as it always did.
 """
 
 import inspect
@@ -14,30 +14,32 @@ import torch
 from torch import Tensor, nn
 
 from mylib.activations.wrapping import ForwardWrapper
-from mylib.sequence import ulysses
 from mylib.sequence.splitting import Split
 from mylib.torch_versions import never_compiled
 
-_NAME = "mylib_sequence_parallel"
+_NAME = "mylib_intercepted"
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _OLD_MASK_METHOD = "_update_causal_mask"  # Before transformers 4.53, and in a few models since.
 _NOISE = "neftune_noise_alpha"
 
+# Takes the queries, keys and values, and the fields of `local_attention.Scoring`.
+Attention = Callable[..., Tensor]
+
 
 class Misfit(Exception):
-    """Why a model can't be split, in words that follow "doesn't fit the model:"."""
+    """Why a model can't be split or packed, in words that follow "doesn't fit the model:"."""
 
 
 class Mask:
-    """What the layers get for a mask. With no `split`, each token sees only itself."""
+    """What the layers get for a mask. With no `attention`, each token sees only itself."""
 
-    def __init__(self, split: Split | None, own_implementation: str) -> None:
-        self.split, self.own_implementation = split, own_implementation
+    def __init__(self, attention: Attention | None, own_implementation: str) -> None:
+        self.attention, self.own_implementation = attention, own_implementation
         self.window: int | None = None
         self.knows_window, self.is_causal = False, True
 
     def with_rule(self, window: int | None, is_causal: bool) -> "Mask":
-        mask = Mask(self.split, self.own_implementation)
+        mask = Mask(self.attention, self.own_implementation)
         mask.window, mask.knows_window, mask.is_causal = window, True, is_causal
         return mask
 
@@ -50,10 +52,24 @@ def find_attention(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if "config" in vars(m) and _registry(m) is not None]
 
 
+def check_attention(model: Any) -> None:
+    """Refuses what a trial on a few tokens wouldn't show."""
+    config = model.config.get_text_config()
+    if not find_attention(model):
+        raise Misfit(
+            "none of its layers uses transformers' attention interface, so it mixes tokens in "
+            "some other way"
+        )
+    if getattr(config, "attention_chunk_size", None):
+        raise Misfit("it attends in chunks")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Misfit("with attn_temperature_tuning, it counts positions from the input's start")
+
+
 @contextmanager
-def intercepting(model: Any, split: Split | None) -> Iterator[None]:
+def intercepting(model: Any, attention: Attention | None) -> Iterator[None]:
     """Around one call of the model, whose masks then become `Mask`s."""
-    mask = Mask(split, model.config._attn_implementation)
+    mask = Mask(attention, model.config._attn_implementation)
     with ExitStack() as undoing:
         undoing.callback(_mask.reset, _mask.set(mask))
         undoing.enter_context(_switched(m.config for m in model.modules() if "config" in vars(m)))
@@ -80,7 +96,7 @@ class InterceptedAttention(ForwardWrapper):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
-        _registry(layer)[_NAME] = never_compiled(_attend, "mylib exchanges heads between ranks")
+        _registry(layer)[_NAME] = never_compiled(_attend, "mylib attends to each document alone")
         try:
             from transformers import AttentionMaskInterface
         except ImportError:
@@ -164,14 +180,13 @@ def _attend(
         raise Misfit("its attention mask is neither causal nor a causal sliding window")
     if options.get("position_bias") is not None or options.get("head_mask") is not None:
         raise Misfit(f"{name} has a bias or a mask of its own for its scores")
-    if mask.split is None:
+    if mask.attention is None:
         output = query.sum(-1, keepdim=True) + value.mean(1, keepdim=True)
     else:
-        output = ulysses.attention(
+        output = mask.attention(
             query,
             key,
             value,
-            mask.split,
             scale=scaling,
             dropout=dropout,
             window=mask.window if mask.knows_window else options.get("sliding_window"),

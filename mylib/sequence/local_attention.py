@@ -50,6 +50,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: tuple[Row, ...], scoring: Scor
     return torch.cat([_attend_in_row(*each, scoring) for each in each_row])
 
 
+def with_heads(tensor: Tensor, heads: int) -> Tensor:
+    """SDPA's own `enable_gqa` would fall back on dense scores with some dtypes and GPUs."""
+    copies = heads // tensor.shape[1]
+    return tensor if copies == 1 else tensor.repeat_interleave(copies, 1)
+
+
 def _attend_in_row(q: Tensor, k: Tensor, v: Tensor, row: Row, scoring: Scoring) -> Tensor:
     if len(row) == 1:
         return _attend_in_document(q, k, v, row[0], scoring)

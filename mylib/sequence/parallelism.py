@@ -9,7 +9,13 @@ from mylib.activations.wrapping import ForwardWrapper, warn_once
 from mylib.comm import Group
 from mylib.config import Config
 from mylib.sequence.causal_lm import SplitCall, refusal
-from mylib.sequence.interception import InterceptedAttention, WholeLengthRotary, find_attention
+from mylib.sequence.interception import (
+    InterceptedAttention,
+    Misfit,
+    WholeLengthRotary,
+    check_attention,
+    find_attention,
+)
 from mylib.sequence.splitting import groups_in_use
 from mylib.sequence.ulysses import check_heads
 
@@ -65,17 +71,11 @@ def _check(model: Any, size: int, stage: int) -> None:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder or not model.can_generate():
         raise refusal(model, "it isn't a causal language model")
-    if not find_attention(model):
-        raise refusal(
-            model,
-            "none of its layers uses transformers' attention interface, so it mixes tokens in "
-            "some other way",
-        )
+    try:
+        check_attention(model)
+    except Misfit as reason:
+        raise refusal(model, reason) from None
     check_heads(getattr(config, "num_attention_heads", size), size)
-    if getattr(config, "attention_chunk_size", None):
-        raise refusal(model, "it attends in chunks")
-    if getattr(config, "attn_temperature_tuning", False):  # It starts far past a trial's length.
-        raise refusal(model, "with attn_temperature_tuning, each part would count positions from 0")
     if getattr(config, "layerdrop", 0):
         raise refusal(model, "with layerdrop, the ranks would skip different layers")
     inside_blocks = (each for block in structure.find_blocks(model) for each in block.modules())

@@ -1,4 +1,4 @@
-"""The trial that shows whether a model gives its own result when its tokens are split."""
+"""The trial that shows whether a model gives its own result when it is split or packed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mylib.activations.replay import Autocast, RandomState, flipping_modes
-from mylib.sequence.interception import Misfit, intercepting
+from mylib.errors import MylibError
+from mylib.sequence.interception import Mask, Misfit, intercepting
 
 _PADDING = 2
 
@@ -77,3 +78,14 @@ def differs(found: Tensor, expected: Tensor, is_16_bit: bool) -> bool:
     found, expected = found.float(), expected.float()
     error, size = map(torch.linalg.vector_norm, (found - expected, expected))
     return bool(error > (0.1 if is_16_bit else 0.01) * size or error.isnan() != size.isnan())
+
+
+def as_misfit(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except (Misfit, MylibError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:  # The model's own code can raise anything.
+        if isinstance(error, AttributeError) and isinstance(error.obj, Mask):
+            raise Misfit("it computes with its attention mask, as ALiBi does") from error
+        raise Misfit(f"a trial failed ({type(error).__name__}: {error})") from error

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mylib.errors import ConfigError, MylibError
-from mylib.sequence.local_attention import Scoring, attend
+from mylib.sequence.local_attention import Scoring, attend, with_heads
 from mylib.sequence.splitting import Split
 
 
@@ -45,8 +45,7 @@ def attention(
     if sinks is not None:
         sinks = sinks.view(size, -1)[split.group.rank]
     heads = query.shape[1] // size
-    # SDPA's own `enable_gqa` would fall back on dense scores with some dtypes and GPUs.
-    q, k, v = (_with_heads(_to_whole_sequences(each, split), heads) for each in inputs)
+    q, k, v = (with_heads(_to_whole_sequences(each, split), heads) for each in inputs)
     output = attend(q, k, v, split.rows, Scoring(scale, dropout, window, softcap, sinks))
     del q, k, v
     return _to_parts(output, split)
@@ -63,7 +62,7 @@ def check_heads(heads: int, size: int) -> None:
 
 def _to_whole_sequences(part: Tensor, split: Split) -> Tensor:
     # Ranks whose queries share a key head each get a copy of it.
-    part = _with_heads(part, math.lcm(part.shape[1], split.group.size))
+    part = with_heads(part, math.lcm(part.shape[1], split.group.size))
     by_rank = part.unflatten(1, (split.group.size, -1)).permute(1, 3, 0, 2, 4)
     whole = split.all_to_all(by_rank).flatten(0, 1)  # (length, batch, heads, width)
     return (whole[: split.length] if len(whole) > split.length else whole).permute(1, 2, 0, 3)
@@ -75,8 +74,3 @@ def _to_parts(whole: Tensor, split: Split) -> Tensor:
     by_rank = whole.unflatten(2, (split.group.size, -1)).permute(2, 3, 0, 1, 4)
     # Stored as (batch, part length, heads, width), which is how the output projection reads it.
     return split.all_to_all(by_rank).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
-
-
-def _with_heads(tensor: Tensor, heads: int) -> Tensor:
-    copies = heads // tensor.shape[1]
-    return tensor if copies == 1 else tensor.repeat_interleave(copies, 1)
