@@ -92,6 +92,9 @@ class Checkpoint(Block):
     keep: int | None = key(None, "How many saves to keep. By default, all.", gt=0)
     resume: bool = key(True, "Start from the newest save in `dir`, if there is one.")
     background: bool = key(False, "Write while training goes on.")
+    exclude_frozen_parameters: bool = key(
+        False, "Leave frozen weights out of automatic saves. They then load only into their model."
+    )
     max_restarts: int = key(0, "How often `launch` restarts a failed run from its last save.", ge=0)
     tag_validation: str = harmless("Warn", "Check that ranks give one tag. mylib always does.")
     load_universal: bool = harmless(False, "Load on other rank counts. mylib always can.")
@@ -123,6 +126,7 @@ class Mlflow(Block):
     run_name: str | None = key(None, "The run's name.")
     tags: dict[str, str] = key({}, "Tags for the run.")
     log_model: bool = key(False, "Log the trained model at the end.")
+    register_as: str | None = key(None, "Log the model, and add it to the registry by this name.")
 
     @field_validator("tags", mode="before")
     @classmethod

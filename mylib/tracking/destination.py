@@ -10,7 +10,7 @@ from typing import Any
 from mylib.redaction import remember
 from mylib.tracking import databricks
 
-_BLOCK_KEYS = ("tracking_uri", "experiment", "run_name", "tags", "log_model")
+_BLOCK_KEYS = ("tracking_uri", "experiment", "run_name", "tags", "log_model", "register_as")
 # mylib does its own retrying, and must know when a request has really been taken.
 _CLIENT_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 _CLIENT_SETTINGS = {"MLFLOW_ENABLE_ASYNC_LOGGING": "false", "OMP_NUM_THREADS": "1"}
@@ -26,6 +26,7 @@ class Destination:
     borrowed_run: str | None = None
     run_name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    register_as: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ def choose(block: Mapping[str, Any], context: MlflowContext) -> Destination:
         borrowed_run=context.active_run if same_store else None,
         run_name=block.get("run_name"),
         tags={str(key): str(value) for key, value in (block.get("tags") or {}).items()},
+        register_as=block.get("register_as"),
     )
 
 

@@ -106,7 +106,7 @@ def attach(
             _watch_cells()
     _job.is_tracked = True
     _job.engines.add(id(model))
-    if block.get("log_model") and weights is not None:
+    if block.get("log_model", block.get("register_as")) and weights is not None:
         from mylib.tracking.model import TrainedModel
 
         _job.models[id(model)] = TrainedModel(model, weights, rank)
@@ -137,18 +137,19 @@ def flush(model: "nn.Module | None" = None) -> None:
         # After an error the other ranks may never come to gather the weights.
         if (trained := _job.models.pop(key, None)) and _outcome(error) == "FINISHED":
             _reopen()
-            _log_model(trained)
+            log_model(trained.save)
     _job.engines -= set(_job.engines) if model is None else {id(model)}
     if not _job.engines:
         _end(_outcome(error), error)
 
 
-def _log_model(trained: "TrainedModel") -> None:
+def log_model(save: Callable[[Path], bool]) -> None:
+    """`save` writes a model in MLflow's format, and says whether this rank has done so."""
     _job.models_logged += 1
     name = "model" if _job.models_logged == 1 else f"model-{_job.models_logged}"
     with tempfile.TemporaryDirectory(prefix="mylib-model-") as scratch:
         try:
-            if trained.save(Path(scratch, name)) and (tracker := _job.launcher or _job.tracker):
+            if save(Path(scratch, name)) and (tracker := _job.launcher or _job.tracker):
                 tracker.add_artifact(Path(scratch, name))
         except Exception as error:  # The weights themselves are still the caller's to keep.
             problem = redact_text(f"{type(error).__name__}: {error}")

@@ -112,6 +112,8 @@ class Sender:
                 self._note_omissions()
                 self._journal.attach_records_if_incomplete(f"metrics/{self._job}.jsonl")
                 self.send_artifacts()
+        if self._destination.register_as and (self._journal.artifacts / "model").is_dir():
+            store.register_model(run_id, "model", self._destination.register_as)
         shutil.rmtree(self._journal.folder)
 
     def connect(self) -> Store:

@@ -197,6 +197,16 @@ class Store:
     def log_artifacts(self, run_id: str, folder: Path) -> None:
         self._client.log_artifacts(run_id, str(folder))
 
+    def register_model(self, run_id: str, artifact: str, name: str) -> None:
+        """As the next version of that name."""
+        try:
+            self._client.create_registered_model(name)
+        except MlflowException as error:
+            if not error.error_code.endswith("ALREADY_EXISTS"):
+                raise
+        source = f"{self.get_run(run_id).info.artifact_uri}/{artifact}"
+        self._client.create_model_version(name, source, run_id)
+
     def log_end(self, run_id: str, end: Mapping[str, Any]) -> None:
         tags = {"mylib.status": end["status"]}
         if end.get("reason"):

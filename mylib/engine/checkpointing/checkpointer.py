@@ -126,7 +126,7 @@ class Checkpointer:
             _log.error("An error left the engine's state incomplete, so SIGTERM saves nothing.")
             return
         lost = self._wait_before_last_save()
-        path = self._save(top, background=False)
+        path = self._save_by_itself(top, background=False)
         if train.world.rank == 0:
             _log.warning("SIGTERM came after the last step, which is saved in %s.", path)
         if lost is not None:
@@ -158,7 +158,7 @@ class Checkpointer:
                 save()
             self._saved_at = time.monotonic()
         elif self._config.dir is not None:
-            self._save(self._config.dir, background=self._config.background and not stops)
+            self._save_by_itself(self._config.dir, background=self._config.background and not stops)
         else:
             self.wait()
             if not stops and self._train.world.rank == 0:
@@ -329,6 +329,10 @@ class Checkpointer:
     def _is_own_folder(self, top: Folder) -> bool:
         """Whether the rest of the config's `checkpoint` block applies there."""
         return self._config.dir is None or self._is_configured_folder(top)
+
+    def _save_by_itself(self, top: Folder, *, background: bool) -> Path:
+        exclude_frozen = self._config.exclude_frozen_parameters
+        return self._save(top, exclude_frozen=exclude_frozen, background=background)
 
     def _save(
         self,
