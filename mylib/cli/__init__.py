@@ -14,6 +14,7 @@ from mylib.errors import MylibError
 from mylib.redaction import redact_text, remember
 
 _COMMANDS = {
+    "finetune": "tune a language model on a file of examples, and save it",
     "demo": "fine-tune a small language model with ZeRO, tracked in MLflow",
     "bootstrap": "install a profile's torch into this interpreter, verify it, build the kernels",
     "sync": "make a local environment that matches a profile's lock exactly",

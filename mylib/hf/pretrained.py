@@ -105,7 +105,9 @@ def _start_afresh(model: Any, stored: Collection[str], name: object) -> None:
     if not fresh:
         return
     warnings.warn(f"{name} has no {', '.join(fresh)}: they start untrained.", stacklevel=3)
-    replace_parameters(model, fresh, lambda _, old: nn.Parameter(torch.zeros_like(old, device="cpu")))
+    replace_parameters(
+        model, fresh, lambda _, old: nn.Parameter(torch.zeros_like(old, device="cpu"))
+    )
     for module in model.modules():
         module._is_hf_initialized = False
         is_fresh = any(not p.is_meta for p in module.parameters(recurse=False))

@@ -5,8 +5,16 @@ those starts a worker process for each of its ranks. Supervisors and workers con
 run's `Hub`, and exchange the messages that `wire.py` defines.
 """
 
-from mylib.launcher.foreground import launch, wait_in_foreground
+from mylib.launcher.foreground import choose_display, launch, wait_in_foreground
 from mylib.launcher.run import Run
 from mylib.launcher.starting import background_notices, count_ranks, start
 
-__all__ = ["Run", "background_notices", "count_ranks", "launch", "start", "wait_in_foreground"]
+__all__ = [
+    "Run",
+    "background_notices",
+    "choose_display",
+    "count_ranks",
+    "launch",
+    "start",
+    "wait_in_foreground",
+]

@@ -36,7 +36,7 @@ def launch(
         args,
         nproc=nproc,
         backend=backend,
-        display=_choose_display(),
+        display=choose_display(),
         stall_timeout=stall_timeout,
         notices=[] if wait else background_notices(backend, "run"),
     )
@@ -90,7 +90,7 @@ def _forwarding_sigterm(run: Run) -> Iterator[None]:
         signal.raise_signal(signal.SIGTERM)
 
 
-def _choose_display() -> Display:
+def choose_display() -> Display:
     """Imports only the one that it needs: every worker imports this package, and needs neither."""
     if not in_notebook():
         from mylib.display.terminal import TerminalDisplay

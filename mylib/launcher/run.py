@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -65,8 +66,11 @@ class Run:
     `save`, `terminate` and `kill` only queue a command for that thread.
     """
 
-    def __init__(self, job: Job, display: Display | None) -> None:
+    def __init__(
+        self, job: Job, display: Display | None, on_end: Callable[[], None] | None = None
+    ) -> None:
         self._job = job
+        self._on_end = on_end
         self._display = display
         self._progress = Progress(job.backend.ranks)
         self._progress.set(notices=job.notices)
@@ -187,6 +191,8 @@ class Run:
             self._finish(False, cause, time.monotonic())
         finally:
             self._job.payload.close()
+            if self._on_end is not None:
+                self._on_end()
             self._show("close", self.snapshot())
             self._done.set()
             atexit.unregister(self._save_before_exit)

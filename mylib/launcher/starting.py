@@ -31,8 +31,9 @@ def start(
     display: Display | None = None,
     stall_timeout: float | None = None,
     notices: Sequence[str] = (),
+    on_end: Callable[[], None] | None = None,
 ) -> Run:
-    """Call `fn(*args)` on every rank, and return at once."""
+    """Call `fn(*args)` on every rank, and return at once. `on_end` runs once no rank is left."""
     if not callable(fn):
         raise MylibError(
             f"launch needs a function, not {type(fn).__name__}: pass train, not train()."
@@ -41,7 +42,7 @@ def start(
         raise MylibError(f"args is a {type(args).__name__}, not a tuple. For one, write args=(x,).")
     chosen = _choose_backend(backend, nproc)
     path = [str(Path(entry).absolute()) for entry in sys.path] if chosen.shares_files else []
-    return start_on(chosen, fn, args, display, stall_timeout, path, notices)
+    return start_on(chosen, fn, args, display, stall_timeout, path, notices, on_end)
 
 
 def start_on(
@@ -52,6 +53,7 @@ def start_on(
     stall_timeout: float | None,
     path: list[str],
     notices: Sequence[str] = (),
+    on_end: Callable[[], None] | None = None,
 ) -> Run:
     """`path` goes ahead of each worker's own module search path."""
     if wire.LOADING_VARIABLE in os.environ:
@@ -77,7 +79,7 @@ def start_on(
     for release in events.before_launch:
         release()
     job = Job(payload, assignment, backend, context, stall_timeout, tuple(notices), in_notebook())
-    return Run(job, display)
+    return Run(job, display, on_end)
 
 
 def in_notebook() -> bool:

@@ -1,0 +1,122 @@
+"""What each rank of a fine-tuning run does, from the rows to the saved model."""
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mylib import comm, tracking
+from mylib.comm.objects import all_gather_objects
+from mylib.config.memory import Machine
+from mylib.errors import MylibError
+from mylib.finetuning import models, saving
+from mylib.finetuning.data import Rows
+from mylib.finetuning.output import Output, Record
+from mylib.finetuning.preparing import Job, prepare
+from mylib.finetuning.recipe import Recipe
+from mylib.finetuning.results import Sample, Tuned
+from mylib.finetuning.training import Trainer
+
+_POLL_SECONDS = 0.05
+# After more training than this, a checkpoint comes first, in case the export runs out of memory.
+_WORTH_A_SAVE_SECONDS = 300
+_SAMPLE_TOKENS = 48
+
+
+def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | None:
+    """Rank 0 gets the result."""
+    models.quieten()
+    comm.join()
+    world = comm.current_topology().world
+    with ExitStack() as stack:
+        if world.rank == 0:
+            stack.enter_context(output.claimed())
+        job, record = _prepare_on_rank_0(recipe, rows, output, scratch, world)
+        torch.manual_seed(recipe.seed)
+        model = models.load(recipe, job.method, job.config)
+        saving.stop_at_end_of_turn(model, job)
+        torch.manual_seed(recipe.seed + 1 + world.rank)  # For dropout. A checkpoint replaces it.
+        trainer = Trainer(job, model)
+        engine = trainer.engine
+        if engine.global_steps == 0:
+            record = {"settings": job.settings, "loss_before": trainer.evaluate()}
+            if world.rank == 0:
+                output.begin(record)
+
+        began = time.monotonic()
+        trainer.train()
+        is_long = time.monotonic() - began > _WORTH_A_SAVE_SECONDS
+        if world.exchange("the end of training", bytes([is_long]))[0][0]:
+            engine.save_checkpoint(exclude_frozen_parameters=True)
+        engine.checkpointer.wait()
+        record["loss_after"] = trainer.evaluate()
+
+        saving.save(engine, job, output.new_draft() if world.rank == 0 else None, scratch)
+        if world.rank == 0:
+            output.publish(record)
+        samples = _generate_samples(trainer, job, model)
+        engine.destroy()
+    if world.rank > 0:
+        return None
+    output.finish()
+    losses = record["loss_before"], record["loss_after"]
+    return Tuned(output.folder, job.method, job.saves_adapter, *losses, samples)
+
+
+def _prepare_on_rank_0(
+    recipe: Recipe, rows: Rows, output: Output, scratch: Path, world: comm.Group
+) -> tuple[Job, Record]:
+    if not scratch.is_dir():
+        raise MylibError(
+            f"Rank {world.rank} can't see {output.folder}. The output must be in a folder that all "
+            "machines share, such as /Volumes/... or /dbfs/... on Databricks."
+        )
+    # A file, as tokenizing much data may take longer than a collective is allowed to.
+    is_prepared, prepared = scratch / "prepared", None
+    if world.rank == 0:
+        machine = this_machine(int(os.environ["LOCAL_WORLD_SIZE"]))
+        job = prepare(recipe, rows, output, scratch, world.size, machine)
+        if recipe.register_as and not tracking.is_on(job.config):
+            raise MylibError("register_as needs MLflow tracking, which is turned off. Turn it on.")
+        prepared = job, output.resume(job.settings)
+        print(job.preview, end="\n\n", flush=True)
+        is_prepared.touch()
+    elif recipe.method in ("lora", "qlora"):
+        models.import_peft()  # It takes seconds, and this rank has nothing else to do.
+    while not is_prepared.exists():
+        time.sleep(_POLL_SECONDS)
+    prepared = all_gather_objects(world, "the plan of the run", prepared)[0]
+    assert prepared is not None
+    return prepared
+
+
+def this_machine(ranks: int) -> Machine:
+    """One rank's share. On a GPU that is what is free, as a notebook may hold a model there."""
+    device = comm.local_device()
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    return Machine.here(ranks, free)
+
+
+def _generate_samples(trainer: Trainer, job: Job, model: Any) -> tuple[Sample, ...]:
+    """Greedy answers to held-out prompts. In stage 3 all ranks are needed, for their shards."""
+    engine, tokenizer, samples = trainer.engine, job.tokenizer, []
+    if engine.topology.world.rank > 0 and job.config.zero_optimization.stage < 3:
+        return ()
+    model.eval()
+    chosen = trainer.held_out if len(trainer.held_out) else trainer.training
+    for index in chosen[: job.recipe.samples].tolist():
+        tokens, length = job.examples[index][0], job.examples.prompt_length(index)
+        prompt = torch.tensor(tokens[None, :length], dtype=torch.long, device=engine.device)
+        generated = model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(_SAMPLE_TOKENS, int(job.examples.lengths.max()) - length),
+            do_sample=False,
+            pad_token_id=tokenizer.eos_token_id,
+        )[0]
+        parts = generated[:length], generated[length:]
+        samples.append(Sample(*(tokenizer.decode(p, skip_special_tokens=True) for p in parts)))
+    return tuple(samples)
