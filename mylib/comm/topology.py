@@ -27,8 +27,8 @@ class Grid(NamedTuple):
 class Topology:
     """Jobs that fall to the same ranks share one `Group`, and so one log of collectives.
 
-    All ranks share one copy of the state, so `shard` is the world, and each rank is alone in
-    `replicate`. Unless sequences are split, `batch` is the world too.
+    Without `shard_ranks` all ranks share one copy of the state, so `shard` is the world, and each
+    rank is alone in `replicate`. Unless sequences are split, `batch` is the world too.
     """
 
     world: Group  # Starts from rank 0's weights, decides on each step, and saves.
@@ -55,6 +55,13 @@ class Topology:
         sequence.follow(self.world)
         batch = Group(self.device, tuple(ranks[start::size] for start in range(size)), "gloo")
         return replace(self, batch=batch, sequence=sequence)
+
+    def with_replicas(self, shard_ranks: int) -> "Topology":
+        """A collective. Each group of that many neighbours holds a whole copy of the state."""
+        if shard_ranks == self.world.size:
+            return self
+        shard, replicate = _grid(self.world, shard_ranks, self.world.size)
+        return replace(self, shard=shard, replicate=replicate)
 
     def subdivide(self, size: int) -> Grid:
         """`shard`, in groups of `size` neighbours. The first call for a size is a collective."""

@@ -68,7 +68,7 @@ def _set(param: Tensor, key: str, value: Tensor) -> None:
 
 
 def _get_local(param: Tensor, key: str) -> Tensor | None:
-    group = _state_of(param).topology.shard
+    group = _state_of(param).topology.world
     if (whole := _get(param, key)) is None:
         return None
     padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % group.size))
@@ -76,7 +76,7 @@ def _get_local(param: Tensor, key: str) -> Tensor | None:
 
 
 def _set_local(param: Tensor, key: str, value: Tensor) -> None:
-    group = _state_of(param).topology.shard
+    group = _state_of(param).topology.world
     share = -(-param.numel() // group.size)
     if value.numel() != share:
         raise MylibError(f"This rank's share has {share} elements, not {value.numel()}.")

@@ -74,6 +74,19 @@ def check_sequence_size(size: int, ranks: int) -> list[Problem]:
     return [Problem("sequence_parallel_size", message)] if ranks % size else []
 
 
+def check_shard_ranks(size: int, ranks: int, ranks_per_machine: int) -> list[Problem]:
+    if ranks % size:
+        message = f"is {size}, which doesn't divide the {ranks} rank(s); choose one that does"
+    elif ranks_per_machine % size and size % ranks_per_machine:
+        message = (
+            f"is {size}, but a machine has {ranks_per_machine} ranks, so some groups would have "
+            f"part of a second one; choose a divisor or a multiple of {ranks_per_machine}"
+        )
+    else:
+        return []
+    return [Problem("zero_optimization.shard_ranks", f'{message}, or "machine"')]
+
+
 def _drop_autos(block: dict[str, Any]) -> None:
     for name, value in list(block.items()):
         if is_auto(value):

@@ -14,6 +14,7 @@ RENAMED = {
     "bf16.check_overflow": "bf16.check_grad_overflow",
     "aio.thread_count": "aio.intra_op_parallelism",
     "optimizer.params.adamw_mode": "optimizer.params.adam_w_mode",
+    f"{_ZERO}mics_shard_size": f"{_ZERO}shard_ranks",
     f"{_ZERO}allgather_size": f"{_ZERO}allgather_bucket_size",
     f"{_ZERO}stage3_gather_fp16_weights_on_model_save": (
         f"{_ZERO}stage3_gather_16bit_weights_on_model_save"
@@ -41,6 +42,8 @@ def modernize(document: dict[str, Any]) -> list[Problem]:
     """Rewrites `document` in place. Two spellings of one key that disagree are a problem."""
     if isinstance(document.get("zero_optimization"), bool):
         document["zero_optimization"] = {"stage": int(document["zero_optimization"])}
+    if value_at(document, f"{_ZERO}mics_shard_size") in (-1, 0):  # DeepSpeed's ways to say "off".
+        del document["zero_optimization"]["mics_shard_size"]
     problems = [problem for old, new in RENAMED.items() for problem in _rename(document, old, new)]
     if isinstance(zero := document.get("zero_optimization"), dict):
         problems += _modernize_offload(zero)

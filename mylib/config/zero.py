@@ -1,6 +1,10 @@
 """The keys that say where training state lives: ZeRO, offload and disk I/O."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
+
+from pydantic import PositiveInt, field_validator
 
 from mylib.config.fields import Block, harmless, key, refused
 
@@ -50,6 +54,12 @@ class Zero(Block):
         OffloadOptimizer(), "Keeps master weights and optimizer state off the device."
     )
     offload_param: OffloadParam = key(OffloadParam(), "Keeps stage 3's shards off the device.")
+    shard_ranks: PositiveInt | Literal["machine"] | None = key(
+        None,
+        "Shards within groups of this many ranks, each of which holds a whole copy of the state. "
+        '`"machine"` is each machine\'s ranks, and `"auto"` the fewest machines that the model '
+        "fits. By default all ranks share one copy.",
+    )
     optimizer_state_bits: Literal[32, 8] = key(
         32, "With 8, the moments of AdamW, Lion or Muon take a quarter of the memory. It is lossy."
     )
@@ -114,7 +124,6 @@ class Zero(Block):
     zeropp_loco_param: dict[str, Any] | None = harmless(
         None, f"Error feedback for ZeRO++. {_FULL_PRECISION}", keys="err_beta reset_T"
     )
-    mics_shard_size: int = harmless(-1, "Shard within groups of ranks. mylib shards over all.")
     mics_hierarchical_params_gather: bool = harmless(False, "Gather in two levels.")
     reflow: dict[str, Any] | None = harmless(
         None,
@@ -130,6 +139,15 @@ class Zero(Block):
         keys="topk_ratio select_strategy select_interval update_interval overlap_step offload "
         "auto_ratio full_warm_up_rounds pt_reserved_cores_perc steps_per_epoch",
     )
+
+    @field_validator("shard_ranks", mode="wrap")
+    @classmethod
+    def _read_shard_ranks(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        # pydantic would take true for 1, and would name only the first member of the union.
+        with suppress(ValueError):
+            if not isinstance(value, bool):
+                return validate(value)
+        raise ValueError('should be a number of ranks above 0, "machine" or "auto"')
 
 
 class Aio(Block):

@@ -3,12 +3,14 @@
 import atexit
 import json
 import os
+from typing import NoReturn
 
 import torch
 
 from mylib import environment, ops
 from mylib.comm import Topology, current_topology
-from mylib.config import ResolvedConfig
+from mylib.config import InvalidConfig, Problem, ResolvedConfig
+from mylib.config.resolving import check_shard_ranks
 from mylib.private_folders import hide_torchs_cache
 from mylib.processes import usable_cores
 
@@ -22,7 +24,34 @@ def open_topology(config: ResolvedConfig) -> Topology:
         torch.cuda.set_device(topology.device)
     answers = topology.world.exchange("initialize", json.dumps(environment.fingerprint()).encode())
     environment.check_ranks([json.loads(answer) for answer in answers])
-    return topology
+    return topology.with_replicas(_shard_ranks(config, topology))
+
+
+def _shard_ranks(config: ResolvedConfig, topology: Topology) -> int:
+    """How many ranks divide one copy of the state. A collective."""
+    zero, machines, ranks = config.zero_optimization, topology.machines, topology.world.size
+    given = zero.shard_ranks if zero.stage else None  # Stage 0 shards nothing.
+    answers = topology.world.exchange("the choice of shard_ranks", json.dumps(given).encode())
+    if odd := [rank for rank, answer in enumerate(answers) if answer != answers[0]]:
+        _refuse_shard_ranks(
+            f"is {answers[0].decode()} on rank 0, and {answers[odd[0]].decode()} on rank {odd[0]}; "
+            "give every rank the same config"
+        )
+    if given in (None, ranks):
+        return ranks
+    if (each := machines.ranks_each) is None:
+        _refuse_shard_ranks(
+            f"is {given!r}, but the machines differ: {machines.describe()}. Start equally many "
+            "ranks on each, numbered a machine at a time, or remove the key"
+        )
+    size = given if isinstance(given, int) else each
+    if problems := check_shard_ranks(size, ranks, each):
+        raise InvalidConfig(problems)
+    return size
+
+
+def _refuse_shard_ranks(message: str) -> NoReturn:
+    raise InvalidConfig([Problem("zero_optimization.shard_ranks", message)])
 
 
 def prepare_kernels(config: ResolvedConfig, device: torch.device) -> str:

@@ -23,7 +23,7 @@ from mylib.engine import inputs, loss_scaling
 from mylib.engine.totals import Flags, Totals, exchange_totals
 from mylib.events import Request
 from mylib.torch_versions import AutogradCall
-from mylib.zero import registry
+from mylib.zero import registry, replicas
 from mylib.zero.cpu.tied_embeddings import adding_rows_in_place
 from mylib.zero.grads.reducer import FirstReducer
 from mylib.zero.params.bucket import Bucket
@@ -101,6 +101,7 @@ def reduce(
     zero.offloader.reload(Kind.lp_params, Kind.lp_grads)
     zero.reducer.reduce_local_sums()
     while True:
+        zero.gradients.average_replicas()
         totals = exchange_totals(zero, among, label, loss, requests, rate)
         # Some rank may have got a gradient too late for its bucket, and that changes the norm.
         if not zero.reducer.reduce_late_buckets(totals.reducer_flags):
@@ -123,6 +124,7 @@ def update(
     for bucket in buckets:
         bucket.note_update(used[bucket.indices])
     zero.reducer.end_step()
+    replicas.compare_after_update(zero)
     return buckets
 
 

@@ -80,7 +80,7 @@ def exchange_totals(
     _check_gradient_edits(factors, edit_totals, histories)
     grad_scale = factors[0] / zero.scaler.scale
     return Totals(
-        math.sqrt(sum(all_squares)) * abs(grad_scale),
+        math.sqrt(sum(all_squares) / zero.topology.replicate.size) * abs(grad_scale),
         grad_scale,
         sum(losses) / len(losses),
         rates,

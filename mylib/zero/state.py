@@ -58,6 +58,7 @@ class ZeroState:
     bindings: WeakSet[OptimizerBinding] = field(default_factory=WeakSet)
     registrations_seen: int = 0  # See `init.assembly.follow_model`.
     first_node_after_offload: int = 0  # See `offloading.reload_for_backward`.
+    updates: int = 0  # See `replicas.compare_after_update`.
     is_training: bool = True
     retired: bool = False
 

@@ -4,7 +4,7 @@ Reduction is additive, so a bucket may be reduced early, late or twice and the s
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from mylib import ops
 from mylib.comm import Topology, Work
 from mylib.torch_versions import grad_of, ignoring_subclasses, zero_each
-from mylib.zero.grads.staging import Packing, staging_for
+from mylib.zero.grads.averaging import Averager, AveragingSchedule
+from mylib.zero.grads.staging import BUCKETS_IN_FLIGHT, Packing, staging_for
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.storage.offloader import Kind, Movable, Offloader
@@ -37,6 +38,8 @@ class Gradients:
     A bucket has an array from when it is added. That goes from EMPTY to REDUCED, perhaps by way
     of LOCAL, until `clear` makes it EMPTY again. Each reduction also leaves its sum of squares, for
     the global norm. What is stored has the loss scale in it.
+
+    With replicas, a REDUCED array has only this replica's mean until `average_replicas`.
     """
 
     def __init__(
@@ -47,10 +50,13 @@ class Gradients:
         self.contents: dict[Bucket, Contents] = {}
         # During a backward pass, what turns its gradients' loss scale into this model's.
         self.incoming_factor: float | None = None
+        self.expects_update = False  # Whether the running pass, or the last, may end the step.
         self._group = topology.shard
+        self._replicate = topology.replicate
         self._batches = topology.batch.size
         # Each rank of a sequence group has its part of the gradient times the group's size.
-        self._divisor = topology.sequence.size * (1 if settings.sums_gradients else self._batches)
+        divisor = topology.sequence.size * (1 if settings.sums_gradients else self._batches)
+        self._divisor = divisor / self._replicate.size  # Their averaging divides by the rest.
         self._settings = settings
         self._stage = settings.stage
         self._allocator = allocator
@@ -58,6 +64,8 @@ class Gradients:
         self._placement = settings.optimizer
         self._set_aside: dict[Bucket, list[Tensor | None]] = {}
         self._all_gathers: list[Work] = []
+        self._averaging = AveragingSchedule()
+        self._being_averaged: set[Bucket] = set()
         self._wholes: dict[Bucket, Packing] = {}
         self._squares_of: dict[Bucket, Tensor] = {}
         self._arrange()
@@ -139,7 +147,10 @@ class Gradients:
 
     def start_reduction(self, bucket: Bucket) -> None:
         """A collective. A parameter with no gradient on this rank contributes zeros."""
+        if bucket in self._being_averaged:
+            self.finish_reductions()  # The replicas' mean would overwrite what this one adds.
         self._group.note(f"the reduction of {bucket.label}")
+        then = self._sequel_to_reduction(bucket)
         again = self.contents[bucket] is Contents.REDUCED
         pieces = self._staging.pieces[bucket]
         whole = self._wholes[bucket].flat if self._stage < 2 else None
@@ -153,16 +164,30 @@ class Gradients:
             if flat.dtype is torch.float16 and self._group.transport.sums_in_transit:
                 flat, scale = flat.mul_(scale), 1.0  # The sum could overflow where the mean won't.
             add_up = partial(self._add_up, bucket, number, piece, again, scale)
-            gathers = self._stage == 0 and piece is pieces[-1]
-            then = partial(self._start_all_gather, bucket) if gathers else None
-            self._staging.hold(self._group.start_reduce_scatter(flat, add_up), flat, then)
+            work = self._group.start_reduce_scatter(flat, add_up)
+            self._staging.hold(work, flat, then if piece is pieces[-1] else None)
         self.contents[bucket] = Contents.REDUCED
 
     def finish_reductions(self) -> None:
         self._staging.finish()
+        self._averager.finish()
+        self._being_averaged.clear()
         while self._all_gathers:
             self._all_gathers.pop(0).wait()
         self.tiler.finish_writes()  # The update reads offloaded gradients through another tiler.
+
+    def differs_by_replica(self, bucket: Bucket) -> bool:
+        return bucket in self._averaging.apart
+
+    def average_replicas(self) -> None:
+        """Call between passes, before any use of the values. A collective, if any differ."""
+        if apart := self._averaging.apart:
+            self._offloader.reload(Kind.lp_grads)
+            self._replicate.check(f"the averaging of {len(apart)} buckets across the replicas")
+            for bucket in filter(apart.__contains__, self.buckets):
+                self._start_averaging(bucket)
+            apart.clear()
+            self.finish_reductions()
 
     def fill_if_empty(self, bucket: Bucket) -> None:
         """Make a bucket that has had no gradients hold zeros."""
@@ -199,6 +224,7 @@ class Gradients:
             self._squares.zero_()
         elif buckets:
             zero_each([self._squares_of[bucket] for bucket in buckets])
+        self._averaging.clear(buckets)
         for bucket in buckets:
             self.contents[bucket] = Contents.EMPTY
             self.used[bucket.indices] = False
@@ -228,6 +254,8 @@ class Gradients:
         is_bursty = self._allocator.copier is not None and self._stage == 3
         burst = max(per_unit.values(), default=0) if is_bursty else 0
         self.tiler = Tiler(self._allocator, Place.DEVICE, behind=burst)
+        window = max(burst, BUCKETS_IN_FLIGHT)
+        self._averager = Averager(self._replicate, self._settings.reduction_dtype, window)
         counts = [len(self._staging.pieces[bucket]) for bucket in self.buckets]
         self._squares = torch.zeros(sum(counts), dtype=torch.float64, device=self._group.device)
         earlier = self._squares_of
@@ -293,6 +321,31 @@ class Gradients:
             return
         for tile in self.tiler.whole(bucket.shard, [GRAD] if again else [], [GRAD], piece):
             add_up(tile.tensors[GRAD])
+
+    def _sequel_to_reduction(self, bucket: Bucket) -> Callable[[], None] | None:
+        """The collective to start once the reduction that is beginning has finished."""
+        if self._stage == 0:
+            return partial(self._start_all_gather, bucket)
+        has_replicas = self._replicate.size > 1
+        if has_replicas and self._averaging.note_reduction(bucket, may_be_last=self.expects_update):
+            self._being_averaged.add(bucket)
+            return partial(self._start_averaging, bucket)
+        return None
+
+    def _start_averaging(self, bucket: Bucket) -> None:
+        for number, piece in enumerate(self._staging.pieces[bucket]):
+            squares = self._squares_of[bucket][number : number + 1]
+            for tile in self.tiler.whole(bucket.shard, [GRAD], [], piece):
+                values = tile.tensors[GRAD]
+                then = partial(ops.sum_of_squares, [values], squares)
+                if tile.streamed or len(values) % self._replicate.size:
+                    values = self._averager.padded_copy(values)
+                    then = partial(self._store_mean, bucket, piece, values, squares)
+            self._averager.start(bucket.label, values, then)
+
+    def _store_mean(self, bucket: Bucket, piece: range, mean: Tensor, squares: Tensor) -> None:
+        for tile in self.tiler.whole(bucket.shard, [], [GRAD], piece):
+            ops.reduce([mean[: len(piece)]], tile.tensors[GRAD], squares=squares)
 
     def _start_all_gather(self, bucket: Bucket) -> None:
         """In stage 0 every rank updates everything, so it needs the others' slices too."""

@@ -120,7 +120,8 @@ class Reducer:
             # Ours takes the gradient away, so the script's own must come first.
             if len(table) > 1 and next(reversed(table)) != handle.id:
                 table[handle.id] = table.pop(handle.id)
-        self._first, self._is_last, self._gradients.incoming_factor = first, last, factor
+        self._first, self._is_last = first, last
+        self._gradients.incoming_factor, self._gradients.expects_update = factor, last
         self._next, self._arrivals = 0, [0] * len(self._buckets)
         self.was_reached = self.is_finished = self._has_started = False
         try:

@@ -13,7 +13,7 @@ from mylib.config import ResolvedConfig
 from mylib.errors import MylibError
 from mylib.optim.scaler import LossScaler
 from mylib.torch_versions import ignoring_subclasses
-from mylib.zero import packed, registry
+from mylib.zero import packed, registry, replicas
 from mylib.zero.agreement import EditLog, first_that_differs
 from mylib.zero.cpu import host_memory, tied_embeddings
 from mylib.zero.cpu.recycling import Recycler
@@ -78,7 +78,7 @@ def build_state(
     handover.warn_of_kept_views(model)
     handover.take_over(model, optimizer)
     on_disk = settings.parameters.place is Place.DISK
-    partitioner = Partitioner(topology.shard, settings.parameters.folder if on_disk else None)
+    partitioner = Partitioner(topology.world, settings.parameters.folder if on_disk else None)
     packed.prepare(model, topology.device)
     meta.materialize(model, optimizer, partitioner)
 
@@ -89,6 +89,7 @@ def build_state(
     )
     buckets = _plan_buckets(state, "initialize")
     binding = state.binding = None if optimizer is None else state.bind(optimizer)
+    replicas.check_same_arithmetic(state)
 
     # Move the weights and the optimizer's state in.
     trained = [bucket for bucket in buckets if bucket.specs[0].trained]
@@ -102,7 +103,7 @@ def build_state(
 
     state_bytes = state.binding.state.bytes_per_element if state.binding else 0
     incomplete = moving.move_in(
-        buckets, allocate_the_rest, state_bytes, settings, state.tiler, topology.shard
+        buckets, allocate_the_rest, state_bytes, settings, state.tiler, topology
     )
     moving.move_the_rest(model, inventory, settings.dtype, topology.world)
     host_memory.return_freed_memory()
@@ -110,7 +111,7 @@ def build_state(
     # Hook into the model and the optimizer.
     if settings.stage == 3:
         gatherer = Gatherer(topology.shard, settings.prefetch_numel)
-        state.weights.schedule = UnitSchedule(inventory.units, gatherer, topology.shard)
+        state.weights.schedule = UnitSchedule(inventory.units, gatherer, topology.world)
         state.weights.schedule.keep_alive = state
     registry.register(state)
     _Registrations.start()
@@ -171,8 +172,9 @@ def follow_model(
         inventory.add(parameter, ParameterSpec(name, parameter.shape, dtype, ROOT, trained, form))
         grads.append(parameter.grad)
     buckets = _plan_buckets(state, label)
-    group = state.topology.shard
-    incomplete = moving.move_in(buckets, lambda: None, 0, state.settings, state.tiler, group)
+    incomplete = moving.move_in(
+        buckets, lambda: None, 0, state.settings, state.tiler, state.topology
+    )
     _connect(state, buckets, incomplete)
     _restore_gradients(new.values(), grads)
 
@@ -194,15 +196,15 @@ def _empty_state(
     topology: Topology,
     scaler: LossScaler,
 ) -> ZeroState:
-    group, allocator = topology.shard, Allocator(topology.device)
+    world, allocator = topology.world, Allocator(topology.device)
     side = Place.DEVICE if settings.optimizer.place is Place.DEVICE else Place.HOST
     bucket_of: dict[int, Bucket] = {}
     directory = ShardDirectory(
-        {}, inventory.specs, Tiler(allocator, Place.DEVICE), group, EditLog(group)
+        {}, inventory.specs, Tiler(allocator, Place.DEVICE), topology.shard, EditLog(world)
     )
     offloader = Offloader(allocator)
     gradients = Gradients(topology, allocator, offloader, settings)
-    reducer = Reducer(gradients, group, settings.stage)
+    reducer = Reducer(gradients, world, settings.stage)
     source = GradientSource(directory, bucket_of, gradients, reducer, scaler)
     return ZeroState(
         model=model,
@@ -213,8 +215,8 @@ def _empty_state(
         directory=directory,
         tiler=Tiler(allocator, side),
         offloader=offloader,
-        weights=Weights(group),
-        buffers=Buffers(topology.world),
+        weights=Weights(world),
+        buffers=Buffers(world),
         gradients=gradients,
         reducer=reducer,
         grad_attributes=GradAttributes(model, inventory.parameters, source),

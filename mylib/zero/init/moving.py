@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mylib.comm import Group
+from mylib.comm import Group, Topology
 from mylib.config.memory import MASTER_BYTES
 from mylib.torch_versions import ignoring_subclasses, spectral_norm_vectors
 from mylib.zero import packed
@@ -32,7 +32,7 @@ def move_in(
     state_bytes: float,
     settings: Settings,
     tiler: Tiler,
-    group: Group,
+    topology: Topology,
 ) -> list[Bucket]:
     """Allocate the state and fill it. A lack of room is found before the model is touched.
 
@@ -51,14 +51,14 @@ def move_in(
         on_gpu = sum(each.untyped_storage().nbytes() for each in parameters if each.is_cuda)
     # A model that is on the GPU makes room for the state as it moves in.
     if on_gpu and settings.optimizer.place is not Place.DISK:
-        _check_room(buckets, state_bytes, on_gpu, settings, group.device)
+        _check_room(buckets, state_bytes, on_gpu, settings, topology.device)
     else:
         allocate_masters(trained, settings, allocator)
         allocate_the_rest()
     incomplete = []
     for bucket in buckets:
         allocate_masters([bucket.shard] * bucket.specs[0].trained, settings, allocator)
-        if not _move_bucket_in(bucket, settings, tiler, group):
+        if not _move_bucket_in(bucket, settings, tiler, topology):
             incomplete.append(bucket)
     allocate_the_rest()
     return incomplete
@@ -103,38 +103,39 @@ def _check_room(
     torch.empty(max(needed - freed, 0), dtype=torch.uint8, device=device)
 
 
-def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, group: Group) -> bool:
+def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, topology: Topology) -> bool:
     """Fill a bucket from rank 0's parameters and free their memory. A collective.
 
     Says whether every rank saw all the values. If not, the whole weights have yet to be gathered.
     """
     shard, layout, allocator = bucket.shard, bucket.layout, tiler.allocator
+    world = topology.world
     deferred = [undefer(parameter) for parameter in bucket.parameters]
     values = _rank_0_values(
-        {index: each for index, each in enumerate(bucket.parameters) if not deferred[index]}, group
+        {index: each for index, each in enumerate(bucket.parameters) if not deferred[index]}, world
     )
     if isinstance(bucket, ResidentBucket):
         views = bucket.allocate()
         for index, value in values.items() if not shard.is_whole else ():
             views[index].copy_(value)
     elif COMPUTE not in shard.arrays:
-        shard.arrays[COMPUTE] = allocate_weights(shard, settings, allocator, group)
+        shard.arrays[COMPUTE] = allocate_weights(shard, settings, allocator, topology.shard)
     shard.arrays.setdefault(MASTER, shard.arrays[COMPUTE])
     readers = {
         member.parameter: deferred[index] or reader_of(values[index])
         for index, member in enumerate(layout.members)
     }
     write_values(shard, MASTER, readers, tiler, overwrite=True)
-    if shard.has_encoded_weights and _has_non_finite(bucket, tiler, group):
+    if shard.has_encoded_weights and _has_non_finite(bucket, tiler, world):
         # An infinity, as in a mask, would turn the rest of its block into NaN.
         bucket.stop_encoding(settings)
         write_values(shard, MASTER, readers, tiler, overwrite=True)
     if layout.form is Form.PACKED:
-        _share_scales(bucket, [each is not None for each in deferred], group)
+        _share_scales(bucket, [each is not None for each in deferred], world)
     for parameter in bucket.parameters:
         parameter.__class__ = ordinary_class(parameter)
         parameter.grad = None
-        parameter.data = nan_like(parameter.shape, layout.dtype, group.device)
+        parameter.data = nan_like(parameter.shape, layout.dtype, world.device)
     bucket.note_values()
     if isinstance(bucket, ShardedBucket):
         bucket.release()

@@ -236,7 +236,7 @@ class Init(ContextDecorator):
         self._enabled, self._dtype = enabled, dtype
         self._exits: list[ExitStack] = []
         if module is not None and enabled:
-            partitioner = Partitioner(current_topology().shard, self._folder, self.placeholder)
+            partitioner = Partitioner(current_topology().world, self._folder, self.placeholder)
             for parameter in module.parameters():
                 _take(partitioner, parameter)
             partitioner.partition_oldest(everything=True)
@@ -245,7 +245,7 @@ class Init(ContextDecorator):
         self._exits.append(stack := ExitStack())
         if not self._enabled:
             return
-        partitioner = Partitioner(current_topology().shard, self._folder, self.placeholder)
+        partitioner = Partitioner(current_topology().world, self._folder, self.placeholder)
         stack.push(
             lambda failure, *_: None if failure else partitioner.partition_oldest(everything=True)
         )

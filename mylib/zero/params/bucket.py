@@ -134,7 +134,7 @@ class Bucket:
     def take_sample(self) -> Tensor | None:
         """One element of each parameter, for the ranks to compare, if there are any to compare."""
         has_numbers = self.layout.dtype in TRAINABLE_DTYPES and self.layout.form is not Form.PACKED
-        if self.status is not Status.GATHERED or self._group.size == 1 or not has_numbers:
+        if self.status is not Status.GATHERED or not has_numbers:
             return None
         assert self.whole is not None
         self._middles = self._middles.to(self.whole.device, non_blocking=True)

@@ -36,6 +36,7 @@ class Weights:
         self.overlap: GatherOverlap | None = None
         self._buckets: list[Bucket] = []
         self._group = group
+        self._lent: set[Bucket] = set()
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         self._buckets += buckets
@@ -82,8 +83,14 @@ class Weights:
 
     def take_samples(self) -> dict[Bucket, Tensor]:
         """An edit through `.data`, or one in stage 3, sets no `written_flags`."""
-        samples = {bucket: bucket.take_sample() for bucket in self._buckets}
+        buckets = self._buckets if self._group.size > 1 else ()
+        samples = {bucket: bucket.take_sample() for bucket in buckets}
         return {bucket: sample for bucket, sample in samples.items() if sample is not None}
+
+    def take_lent(self) -> list[Bucket]:
+        """The buckets that were gathered for the script since the last call, perhaps to edit."""
+        lent, self._lent = self._lent, set()
+        return [bucket for bucket in self._buckets if bucket in lent] if lent else []
 
     def check_edited_alike(self, flags: Flags, samples: Mapping[Bucket, Tensor]) -> None:
         """Given the `written_flags` of any rank, and this rank's samples if their sums differ.
@@ -175,6 +182,7 @@ class Weights:
 
     def gather_for_use(self, label: str, buckets: Sequence[Bucket]) -> None:
         assert self.schedule is not None
+        self._lent.update(buckets)
         self.schedule.gather_for_use(label, _sharded(buckets))
 
     @contextmanager
@@ -186,6 +194,7 @@ class Weights:
         self.finish_overlap()
         label = "engine.gathered()" if buckets is None else f"the gathering of {buckets[0].label}"
         chosen = self._buckets if buckets is None else buckets
+        self._lent.update(chosen)
         with self.schedule.gathered(label, _sharded(chosen)) if self.schedule else nullcontext():
             yield
             if source is not None:

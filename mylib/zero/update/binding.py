@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mylib import ops
+from mylib.comm import get_rank
 from mylib.optim import low_bit
 from mylib.torch_versions import ignoring_subclasses, unscale_before_step
 from mylib.zero.params.bucket import Bucket
@@ -64,11 +65,16 @@ class OptimizerBinding:
         self.follow_groups()
         self._list_keys()
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether mylib's kernels do all of the update."""
+        return type(self._updater) in (FusedUpdater, LambUpdater)
+
     def attach(self) -> None:
         optimizer = self.optimizer
         unscale_before_step(optimizer)
         low_bit.use_torchs_loading(optimizer)
-        if self._group.rank == 0:
+        if get_rank() == 0:
             announce_substitution(optimizer)
         self._handles += [
             optimizer.register_state_dict_post_hook(_with_whole_tensors, prepend=True),

@@ -244,7 +244,12 @@ class GradAttributes:
                 views.pop(index).let_go(partial(self._copy_of, index))
 
     def _copy_of(self, index: int) -> LocalPart | MylibError:
-        if self.is_incomplete or self._gradients.waiting_in(self._bucket_of[index]):
+        gradients, bucket = self._gradients, self._bucket_of[index]
+        if (
+            self.is_incomplete
+            or gradients.waiting_in(bucket)
+            or gradients.differs_by_replica(bucket)
+        ):
             return MylibError(
                 f"The script kept {self.source.label(index)}, which was dropped before the ranks "
                 "had reduced it. Keep p.grad.clone() instead."

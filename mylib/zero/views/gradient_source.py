@@ -142,6 +142,7 @@ class GradientSource(Source):
         if not self.reducer.is_fully_reduced:
             self.reducer.finish_across_ranks("the first use of .grad after a backward pass")
             self.on_fully_reduced()
+        self.gradients.average_replicas()
 
     def _prepare_to_read(self, index: int) -> None:
         if self.has_graph and torch.is_grad_enabled():
