@@ -31,6 +31,7 @@ CASES = [
     (3, adamw, "nvme", "nvme"),
     ON_A_CPU := (3, adamw, "none", "nvme"),
     ENCODED := (3, adamw, "cpu", "nvme"),
+    REPLICATED := (2, lamb, "cpu", "none"),
 ]
 
 
@@ -74,6 +75,8 @@ def train_late(case, folder, removed=None):
     job = job.but(zero=job.zero | {"reduce_bucket_size": 200})
     if case == ENCODED:
         job = job.but(model=with_frozen_stem, zero=job.zero | {KEY: True})
+    if case == REPLICATED:
+        job = job.but(zero=job.zero | {"shard_ranks": 1})
     with running_late(removed, as_a_gpu=case != ON_A_CPU) as lateness:
         engine = job.start(stage)
         for micro in range(job.steps * job.accumulation):
