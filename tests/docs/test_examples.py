@@ -195,6 +195,16 @@ def test_a_command_on_each_machine_makes_one_job(page):
         assert f"Rank {rank} of 2 took 4 steps." in output
 
 
+@example_of("docs/finetuning-data.md")
+def test_finetuning_data(page):
+    rows = run_here(blocks(page)[0])["rows"]
+    assert [(row.place, row.messages[1]["content"]) for row in rows] == [
+        ("faq.csv, line 3", "007"),
+        ("faq.csv, line 5", "NA"),
+    ]
+    assert len(rows.notes) == 2
+
+
 @example_of("docs/planner.md")
 def test_the_plan_fits_and_gives_a_config(page):
     names = run_here(blocks(page)[0])

@@ -9,7 +9,6 @@ from mylib.errors import DataError
 from mylib.finetuning.data.columns import Columns
 from mylib.finetuning.data.records import BadRow, Notes, Record, plural
 
-_SEPARATORS = ",\t;|"
 _LINES_SEARCHED = 30
 _LONGEST_HEADER = 1 << 16
 
@@ -21,7 +20,7 @@ class Header(NamedTuple):
 
 
 def read_csv(file: TextIO, name: str, columns: Columns, notes: Notes) -> Iterator[Record]:
-    if (header := find_header(file, columns)) is None:
+    if (header := find_header(file, name, columns)) is None:
         return
     names = [each.strip() for each in header.names]
     try:
@@ -52,15 +51,16 @@ def read_csv(file: TextIO, name: str, columns: Columns, notes: Notes) -> Iterato
                 yield Record(place, _row(cells, names, header.separator))
 
 
-def find_header(file: TextIO, columns: Columns) -> Header | None:
+def find_header(file: TextIO, file_name: str, columns: Columns) -> Header | None:
     """The line and the separator that give the most known names. Leaves the file at its start."""
     lines = [file.readline(_LONGEST_HEADER) for _ in range(_LINES_SEARCHED)]
     file.seek(0)
     best, best_score = None, (0, 0, 0)
-    for separator in _SEPARATORS:
+    # A header of one column shows no separator, so then the first of these is taken.
+    for separator in "\t,;|" if ".tsv" in file_name.lower() else ",\t;|":
         widest_above = 0
         for number, line in enumerate(lines, 1):
-            names = next(csv.reader([line], delimiter=separator), [])
+            names = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
             known = columns.count_known(name.strip(' "') for name in names)
             width = sum(bool(name.strip()) for name in names)
             # A row of data may have a cell that says "text", but is no wider than those above it.

@@ -66,7 +66,7 @@ def read_file(
             return
         encoding = _choose_encoding(path, name, encoding)
         with _open_text(path, encoding) as file:
-            if form == "text" and (form := _format_within(file, columns)) != "text":
+            if form == "text" and (form := _format_within(file, name, columns)) != "text":
                 notes.say(f"{name} was read as {form.upper()}, going by its first lines.")
             if form == "json":
                 yield from read_json(file, name, columns, notes)
@@ -157,15 +157,17 @@ def _first_undecodable_line(path: Path, encoding: str) -> int:
         return number
 
 
-def _format_within(file: TextIO, columns: Columns) -> str:
+def _format_within(file: TextIO, name: str, columns: Columns) -> str:
     """Rows in a .txt file, as Excel's "Unicode Text" is, mustn't be learned as prose."""
     start = file.read(_PIECE_LENGTH)
     file.seek(0)
     if (key := re.match(r'[\s\[]*\{\s*"(\w+)"\s*:', start)) and columns.count_known([key[1]]):
         return "json"
-    header = find_header(file, columns)
-    is_table = header and header.line == 1 and columns.count_known(header.names) > 1
-    return "csv" if is_table else "text"
+    header = find_header(file, name, columns)
+    if header is None or columns.count_known(header.names) < 2:
+        return "text"
+    # Further down, "question, answer" may be a line of prose.
+    return "csv" if header.line == 1 or header.separator == "\t" else "text"
 
 
 def _read_text(file: TextIO, name: str, columns: Columns) -> Iterator[Record]:

@@ -45,13 +45,16 @@ def to_chat(row: Mapping[str, Any], layout: Layout) -> tuple[list[Message], list
             raise BadRow(f"has nothing in {names['messages']!r}. Fill it in, or remove the row.")
         messages = _messages(cells["messages"], names["messages"])
     else:
-        messages = _prompt(cells, layout) + _completion(cells, names["completion"])
+        prompt, completion = _prompt(cells, layout), _completion(cells, names["completion"])
+        # Preference data repeats the prompt at the start of each completion.
+        repeated = len(prompt) if _texts(completion[: len(prompt)]) == _texts(prompt) else 0
+        messages = prompt + completion[repeated:]
     if "system" in cells:
         system = {"role": "system", "content": to_text(cells["system"], names["system"])}
         if messages[0]["role"] != "system":
             messages.insert(0, system)
         elif messages[0] != system:
-            raise BadRow(f"has one system message in {names['system']!r} and another in the chat.")
+            raise BadRow(f"has a system message in the chat and in {names['system']!r}. Keep one.")
     if not any(map(is_answer, messages[1:])):
         raise BadRow(
             "has nothing to learn, as the assistant never answers in it. Add an answer, or remove "
@@ -79,6 +82,10 @@ def holds_messages(value: object) -> bool:
     return is_message(value[0] if isinstance(value, list | tuple) and value else value)
 
 
+def _texts(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"]) for message in messages]
+
+
 def _first_in(cell: str) -> object:
     try:
         return _objects(cell, "")[0]
@@ -91,7 +98,12 @@ def _prompt(cells: dict[str, Any], layout: Layout) -> list[Message]:
     name = layout.columns[layout.kind]
     if not parts:
         raise BadRow(f"has nothing in {name!r}. Fill it in, or remove the row.")
-    if parts == [layout.kind] and holds_messages(cells[layout.kind]):
+    if holds_messages(cells.get(layout.kind)):
+        if "input" in cells:
+            raise BadRow(
+                f"has messages in {name!r}, which {layout.columns['input']!r} can't be added to. "
+                "Move it into a message, or leave it out with `columns`."
+            )
         # Answers within a prompt are there to be read, as worked examples are.
         messages = _messages(cells[layout.kind], name)
         return [each | {"weight": 0} if is_answer(each) else each for each in messages]
@@ -125,7 +137,7 @@ def _message(given: Mapping[str, Any], which: str) -> Message:
     if spelling == "function_call":
         calls, content = content, ""
     if content is None and not calls:
-        raise BadRow(f"has no content in {which}, only {listed(given)}. Add it.")
+        raise BadRow(f"has no content in {which}. Add some, or remove the message.")
     message = {"role": role, "content": _content(content, role, which)}
     if calls and (calls := _objects(calls, f"the tool calls of {which}")):
         message["tool_calls"] = [_tool_call(call, which) for call in calls]

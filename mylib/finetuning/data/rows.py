@@ -150,7 +150,7 @@ class _Writer:
             row = Row(record.place, [], None, to_text(cells[name], name), record.continues)
         else:
             row = Row(record.place, *to_chat(cells, layout))
-            if kind == "prompt" and holds_messages(cells[layout.columns["prompt"]]):
+            if kind == "prompt" and any(holds_messages(cells[n]) for n in layout.columns.values()):
                 kind = "chat"
         self._write(row)
         self._kinds.setdefault(kind, record.place)

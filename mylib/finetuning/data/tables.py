@@ -50,8 +50,10 @@ def read_parquet(path: Path, name: str) -> Iterator[Record]:
         install = pip_command("pyarrow")
         raise DataError(f"Reading {name} needs pyarrow: run `{install}`.") from error
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for index, row in enumerate(_arrow_rows(file.iter_batches(_BATCH_ROWS))):
+        with path.open("rb") as file:
+            # Otherwise a whole row group would be in memory at once.
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            for index, row in enumerate(_arrow_rows(table.iter_batches(_BATCH_ROWS))):
                 yield Record(f"{name}, row {index}", row)
     except pyarrow.ArrowException as error:
         raise DataError(f"{name} can't be read as Parquet: {error}") from None

@@ -31,6 +31,7 @@ _PROMPT_THEN_COMPLETION = (
 _BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}{% endif %}"
 # Stands in for a message's content, to find where a template puts it.
 _MARK = "mylib7mark7text"
+_TRIAL = Row("a trial chat of plain user and assistant turns", [])
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _OTHER_TEMPLATE = "pass a chat_template that suits the data"
 
@@ -82,14 +83,13 @@ class Template:
     def __init__(self, tokenizer: Any, text: str | None, notes: Notes) -> None:
         self._tokenizer, self._text, self._notes = tokenizer, text, notes
         self._checked: set[str] = set()
-        trial = Row("a trial chat of plain user and assistant turns", [])
         question, answer = (
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": _MARK},
         )
-        [prompt] = self._render([[question | {"content": _MARK}]], trial, is_prompt=True)
-        [last] = self._render([[question, answer]], trial, is_prompt=False)
-        [followed] = self._render([[question, answer, question]], trial, is_prompt=True)
+        [prompt] = self._render([[question | {"content": _MARK}]], _TRIAL, is_prompt=True)
+        [last] = self._render([[question, answer]], _TRIAL, is_prompt=False)
+        [followed] = self._render([[question, answer, question]], _TRIAL, is_prompt=True)
         if _MARK not in prompt or _MARK not in last:
             raise DataError(
                 "The chat template leaves out the content of the user's or the assistant's "
@@ -138,12 +138,11 @@ class Template:
                 add_generation_prompt=is_prompt,
                 tokenize=False,
             )
-        except ImportError:
-            raise
         except Exception as error:  # A template is a program, and may raise anything.
+            fix = "Correct it" if row is _TRIAL else "Change the row"
             raise DataError(
-                f"The chat template fails on {row.place}: {str(error).rstrip('.')}. Change the "
-                f"row, or {_OTHER_TEMPLATE}."
+                f"The chat template fails on {row.place}: {str(error).rstrip('.')}. {fix}, or "
+                f"{_OTHER_TEMPLATE}."
             ) from error
         return texts
 
@@ -197,7 +196,7 @@ class Template:
                 changes["tool calls"] = {"tool_calls": renamed}
             if index in answers and (keys := [key for key in _REASONING_KEYS if message.get(key)]):
                 changes["reasoning"] = dict.fromkeys(keys, _MARK)
-            for what in changes.keys() - self._checked:
+            for what in sorted(changes.keys() - self._checked):
                 messages = list(row.messages)
                 messages[index] = message | changes[what]
                 answer = next(each for each in answers if each >= index)
@@ -211,7 +210,9 @@ class Template:
             + self._render([each.messages[: answer + 1]], each, is_prompt=False)
             for each in (row, changed)
         )
-        if before == after:
+        if before == after and what == "reasoning":  # The answer is whole without it.
+            self._notes.say(f"The chat template leaves out reasoning, such as that of {row.place}.")
+        elif before == after:
             raise DataError(
                 f"The chat template leaves out the {what} of {row.place}. Remove that from the "
                 f"data, choose a model that knows of {what}, or {_OTHER_TEMPLATE}."
