@@ -47,6 +47,16 @@ _OFFLOAD = {
     "mylib.zero.storage.offloader": "OffloadStateTypeEnum",
 }
 _ADAM = {"mylib.optim.deepspeed": "DeepSpeedCPUAdam FusedAdam"}
+_INFERENCE = {"mylib.inference.engine": "InferenceEngine init_inference"}
+_INFERENCE_CONFIGS = {
+    "mylib.inference.config": "AllocationMode DSStateManagerConfig DeepSpeedInferenceConfig "
+    "DeepSpeedTPConfig MemoryConfig RaggedInferenceEngineConfig"
+}
+_RAGGED = {
+    **_INFERENCE_CONFIGS,
+    "mylib.inference.engine": "build_hf_engine",
+    "mylib.inference.ragged": "InferenceEngineV2 SchedulingError SchedulingResult",
+}
 _CHECKPOINTING = {".recompute": "checkpoint configure is_configured non_reentrant_checkpoint reset"}
 
 # For each of DeepSpeed's modules: its names, under the module that defines them.
@@ -56,12 +66,23 @@ MODULES: dict[str, dict[str, str]] = {
         "mylib.engine.deepspeed": "DeepSpeedEngine",
         "mylib.comm.world": "init_distributed",
         ".accelerator": "get_accelerator",
+        **_INFERENCE,
         **_LOGGING,
     },
     "mylib.accelerator": {".accelerator": "get_accelerator"},
     "mylib.checkpointing": _CHECKPOINTING,
     "mylib.comm": _COMM,
     "mylib.comm.comm": _COMM,
+    "mylib.inference": _RAGGED,
+    "mylib.inference.config": _INFERENCE_CONFIGS,
+    "mylib.inference.engine": _INFERENCE,
+    "mylib.inference.v2": _RAGGED,
+    "mylib.inference.v2.config_v2": _INFERENCE_CONFIGS,
+    "mylib.inference.v2.engine_factory": _RAGGED,
+    "mylib.inference.v2.engine_v2": _RAGGED,
+    "mylib.inference.v2.ragged": _INFERENCE_CONFIGS,
+    "mylib.inference.v2.ragged.manager_configs": _INFERENCE_CONFIGS,
+    "mylib.inference.v2.scheduling_utils": _RAGGED,
     "mylib.ops": {".builders": "__compatible_ops__"},
     "mylib.ops.adagrad": {"mylib.optim.deepspeed": "DeepSpeedCPUAdagrad"},
     "mylib.ops.adam": _ADAM,

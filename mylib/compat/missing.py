@@ -21,8 +21,10 @@ _LACKS = {
     "expert parallelism. A mixture of experts made of plain torch modules trains in any stage.": (
         "moe"
     ),
-    "inference kernels. Generate inside `engine.gathered()`, or export the weights.": (
-        "init_inference inference InferenceEngine DeepSpeedHybridEngine ops.transformer.inference"
+    "hybrid engine. Generate inside `engine.gathered()`.": "DeepSpeedHybridEngine",
+    "inference layers or files of DeepSpeed's kind. `init_inference` runs the model's own.": (
+        "ops.transformer.inference inference.quantization "
+        "inference.build_engine_from_ds_checkpoint inference.v2.build_engine_from_ds_checkpoint"
     ),
     "transformer kernels. Use torch's layers and its scaled_dot_product_attention.": (
         "ops.transformer DeepSpeedTransformerLayer DeepSpeedTransformerConfig ops.deepspeed4science"

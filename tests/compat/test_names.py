@@ -51,7 +51,7 @@ def test_what_mylib_lacks_imports_and_says_so_when_used():
     for use, lack in [
         (split, "expert parallelism"),
         (Stages, "pipeline parallelism"),
-        (deepspeed.init_inference, "inference kernels"),
+        (deepspeed.DeepSpeedHybridEngine, "hybrid engine"),
         (deepspeed.tp_model_init, "tensor parallelism"),
         (deepspeed.ops.sparse_attention.SparseSelfAttention, "sparse attention"),
         (deepspeed.sequence.layer.DistributedAttention, "sequence .* Set sequence_parallel_size"),

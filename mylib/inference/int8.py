@@ -1,0 +1,106 @@
+"""Layers whose matrices stay in the codec's 8-bit blocks, and are decoded as they are used.
+
+Each row is encoded on its own, so a linear layer decodes a tile of rows at a time, and an embedding
+only the rows that it looks up. No decoded weight outlives the call that needed it.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mylib import ops
+from mylib.ops import codec
+from mylib.torch_versions import is_compiling
+
+# Elements decoded at a time: on a CPU they stay in cache, and on a GPU the launches stay few.
+_CPU_TILE, _GPU_TILE = 1 << 20, 1 << 25
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """What the blocks stand for."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def decode(self, blocks: Tensor) -> Tensor:
+        """From a row of bytes for each of some rows."""
+        width = codec.padded(self.shape[-1])
+        if is_compiling():  # The compiler can't see into our kernel, but fuses these.
+            values = codec.decoded(blocks, ops.Curve.LINEAR).to(self.dtype)
+        else:
+            values = blocks.new_empty(len(blocks) * width, dtype=self.dtype)
+            ops.decode(blocks.view(-1), values)
+        return values.view(-1, width)[:, : self.shape[-1]]
+
+
+class _Encoded(nn.Module):
+    """Has a buffer such as `weight_blocks` in place of `weight`, which can still be read."""
+
+    matrices: dict[str, _Matrix]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("matrices", ()):
+            return super().__getattr__(name)
+        matrix = self.matrices[name]
+        return matrix.decode(getattr(self, f"{name}_blocks")).reshape(matrix.shape)
+
+
+class _EncodedLinear(_Encoded, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        matrix, blocks = self.matrices["weight"], self.weight_blocks
+        rows = max(1, (_CPU_TILE if blocks.is_cpu else _GPU_TILE) // matrix.shape[-1])
+        if len(blocks) <= rows:
+            return functional.linear(input, matrix.decode(blocks), self.bias)
+        outputs = [functional.linear(input, matrix.decode(tile)) for tile in blocks.split(rows)]
+        output = torch.cat(outputs, -1)
+        return output if self.bias is None else output.add_(self.bias)
+
+
+class _EncodedEmbedding(_Encoded, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = self.matrices["weight"].decode(self.weight_blocks.index_select(0, input.flatten()))
+        return rows.reshape(*input.shape, self.embedding_dim)
+
+
+def can_encode(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    """Only the matrices of known layers. Norms, biases and the routers of experts stay exact."""
+    if not parameter.is_floating_point() or parameter.dim() < 2:
+        return False
+    if parameter.shape[-1] < codec.BLOCK or parameter.dtype == torch.float64:
+        return False
+    if isinstance(module, nn.Embedding):
+        return name == "weight" and module.max_norm is None  # That option rewrites the weight.
+    is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    return name == "weight" if is_linear else parameter.dim() == 3 and name.endswith("_proj")
+
+
+def encode_rows(rows: Tensor, blocks: Tensor) -> None:
+    """`blocks` has a row of `ops.encoded_bytes` for each of `rows`."""
+    padding = -rows.shape[1] % codec.BLOCK
+    ops.encode(functional.pad(rows, (0, padding)).reshape(-1), blocks.view(-1))
+
+
+def install(
+    module: nn.Module, name: str, blocks: Tensor, shape: torch.Size, dtype: torch.dtype
+) -> None:
+    """Replaces the module's parameter `name` with its blocks."""
+    delattr(module, name)
+    module.register_buffer(f"{name}_blocks", blocks)
+    vars(module).setdefault("matrices", {})[name] = _Matrix(shape, dtype)
+    if not isinstance(module, _Encoded):
+        module.__class__ = _encoded_class(type(module))
+
+
+@cache
+def _encoded_class(original: type[nn.Module]) -> type[nn.Module]:
+    """A subclass's own `forward`, such as one that scales an embedding, still comes first."""
+    bases: tuple[type, ...] = (_Encoded, original)
+    for layer, encoded in ((nn.Linear, _EncodedLinear), (nn.Embedding, _EncodedEmbedding)):
+        if issubclass(original, layer):
+            bases = (encoded,) if original is layer else (original, encoded)
+    return type(f"Int8{original.__name__}", bases, {})
