@@ -93,7 +93,7 @@ def install(
     module.register_buffer(f"{name}_blocks", blocks)
     vars(module).setdefault("matrices", {})[name] = _Matrix(shape, dtype)
     if not isinstance(module, _Encoded):
-        module.__class__ = _encoded_class(type(module))
+        module.__class__ = _encoded_class(type(module))  # type: ignore[arg-type]
 
 
 @cache

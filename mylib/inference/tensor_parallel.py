@@ -138,7 +138,7 @@ class TensorParallel:
         if not plan:
             raise self._refusal(f"{kind} has no plan for it")
         uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-        styles = {}
+        styles: dict[nn.Module, str] = {}
         for path, module in model.named_modules():
             style = _style_at(plan, path)
             if hasattr(module, "has_gate"):  # transformers' mark of a layer's stacked experts.

@@ -96,7 +96,14 @@ def _exchange_device(index):
 def _properties(device=None):
     _lazy_init()
     return SimpleNamespace(
-        name=NAME, major=9, minor=0, multi_processor_count=1, total_memory=native.capacity.value
+        name=NAME,
+        major=9,
+        minor=0,
+        multi_processor_count=1,
+        total_memory=native.capacity.value,
+        # An H100's. transformers chooses how to run a mixture of experts by them.
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
 
 

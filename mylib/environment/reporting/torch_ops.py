@@ -35,8 +35,8 @@ class TorchOp:
 
 
 _GENERATION = {"torch": "2.2", "transformers": "4.50"}
-_CONTINUOUS_BATCHING = {"torch": "2.4", "transformers": "5.0"}
-_GROUPED_EXPERTS = {"torch": "2.9", "transformers": "5.0"}
+_CONTINUOUS_BATCHING = {"torch": "2.6", "transformers": "5.27"}
+_GROUPED_EXPERTS = {"torch": "2.9", "transformers": "5.27"}
 
 TORCH_OPS = {
     op.name: op
@@ -49,8 +49,8 @@ TORCH_OPS = {
         TorchOp("spatial_inference", "torch's addition, in the channels-last layout"),
         TorchOp("transformer_inference", "transformers' generate and static cache", _GENERATION),
         TorchOp("inference_core_ops", "torch's norms, activations and linear", _GENERATION),
-        TorchOp("ragged_ops", "transformers' continuous batching", _CONTINUOUS_BATCHING),
-        TorchOp("ragged_device_ops", "transformers' paged attention", _CONTINUOUS_BATCHING),
+        TorchOp("ragged_ops", "transformers' paged cache", _CONTINUOUS_BATCHING),
+        TorchOp("ragged_device_ops", "torch's attention, on that cache", _CONTINUOUS_BATCHING),
         TorchOp("cutlass_ops", "torch's grouped matrix product, for experts", _GROUPED_EXPERTS),
     )
 }
