@@ -59,3 +59,13 @@ class Pending:
 
     def wait(self) -> None:
         self._finish()
+
+
+def followed_by(work: Work, action: Callable[[], None]) -> Work:
+    """Work whose `wait` also runs `action` on the outputs of `work`."""
+
+    def finish() -> None:
+        work.wait()
+        action()
+
+    return Pending(finish)

@@ -10,8 +10,6 @@ from mylib.config.fields import Block, harmless, key, refused
 
 Device = Literal["none", "cpu", "nvme"]
 
-_FULL_PRECISION = "mylib communicates at full precision."
-
 
 class Offload(Block):
     device: Device = key("none", "Where the state lives. With `none`, the other keys do nothing.")
@@ -71,6 +69,18 @@ class Zero(Block):
     zero_quantized_nontrainable_weights: bool = key(
         False, "Stage 3 stores and gathers frozen matrices in 8 bits. It is lossy."
     )
+    zero_hpz_partition_size: int = key(
+        1,
+        "Stage 3 keeps a second copy of the weights, divided between this many neighbouring ranks, "
+        "so that they cross between machines once a step. It is exact.",
+        ge=0,
+    )
+    zero_quantized_weights: bool = key(
+        False, "Stage 3 gathers the weights for a unit's call in 8 bits. It is lossy."
+    )
+    zero_quantized_gradients: bool = key(
+        False, "Stage 3 sends gradients between machines in 4 bits. It is lossy."
+    )
     units: list[str] = key(
         [],
         "The modules that stage 3 gathers whole, as class names or globs of module names, where "
@@ -118,11 +128,8 @@ class Zero(Block):
     stage3_module_granularity_threshold: int = harmless(0, "Gather small modules whole.")
     stage3_use_all_reduce_for_fetch_params: bool = harmless(False, "Gather by all-reduce.")
     stage3_allgather_sequential: bool = harmless(False, "Gather one parameter at a time.")
-    zero_hpz_partition_size: int = harmless(1, "ZeRO++'s second copy inside a node.", ge=0)
-    zero_quantized_weights: bool = harmless(False, f"ZeRO++'s int8 weights. {_FULL_PRECISION}")
-    zero_quantized_gradients: bool = harmless(False, f"ZeRO++'s int4 gradients. {_FULL_PRECISION}")
     zeropp_loco_param: dict[str, Any] | None = harmless(
-        None, f"Error feedback for ZeRO++. {_FULL_PRECISION}", keys="err_beta reset_T"
+        None, "Tunes error feedback. Quantized gradients always have it.", keys="err_beta reset_T"
     )
     mics_hierarchical_params_gather: bool = harmless(False, "Gather in two levels.")
     reflow: dict[str, Any] | None = harmless(

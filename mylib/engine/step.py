@@ -11,6 +11,7 @@ Each phase has the one owner that is named beside it, in `mylib.zero`. `engine.b
 `engine.step` make those same two calls, and `mylib.engine.routing` brings them here.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -105,6 +106,8 @@ def reduce(
         totals = exchange_totals(zero, among, label, loss, requests, rate)
         # Some rank may have got a gradient too late for its bucket, and that changes the norm.
         if not zero.reducer.reduce_late_buckets(totals.reducer_flags):
+            if not math.isfinite(totals.grad_norm):  # The step is skipped, and must leave no trace.
+                zero.gradients.forget_rounding_errors()
             return totals
 
 

@@ -2,7 +2,8 @@
 
 A block is 32 elements in 34 bytes: a code of one byte for each, and then a bfloat16 scale that the
 largest of them decides. A block of zero bytes holds zeros. One with a NaN or an infinity decodes
-to NaNs, so that an overflow stays visible.
+to NaNs, so that an overflow stays visible. Gradients cross between machines in blocks with codes of
+4 bits, which take 18 bytes and have no kernel.
 
 A master weight of 24 bits is the bfloat16 weight that the model computes with, and a *correction*:
 the signed byte that follows its last bit.
@@ -19,6 +20,7 @@ from torch import Tensor
 
 BLOCK = 32
 BLOCK_BYTES = BLOCK + 2
+_HALF_BLOCK = BLOCK // 2
 
 _INFINITY, _NAN, _SMALLEST_NORMAL = 0x7F80_0000, 0x7FC0_0000, 1 << 23
 _WORD = 0xFFFF_FFFF
@@ -76,6 +78,22 @@ def decoded(blocks: Tensor, curve: Curve) -> Tensor:
     scaled = signed.float() * scales.view(torch.bfloat16).float()
     values = scaled * scaled.abs() if curve is Curve.FIRST_MOMENT else _raised(scaled, curve)
     return values.view(-1)
+
+
+def encoded_in_4_bits(values: Tensor) -> Tensor:
+    """Float32 values, to the nearest of 15 levels. A byte has elements i and i + 16 of a block."""
+    values = values.view(-1, BLOCK)
+    scales = _scales(values.abs().view(torch.int32).amax(1, keepdim=True), Curve.LINEAR, 7)
+    levels = (values / scales.float()).nan_to_num_().round_().clamp_(-7, 7)
+    low, high = levels.add_(8).split(_HALF_BLOCK, 1)
+    codes = low.add(high, alpha=16).to(torch.uint8)
+    return torch.cat([codes, scales.view(torch.uint8)], 1).view(-1)
+
+
+def decoded_from_4_bits(blocks: Tensor) -> Tensor:
+    codes, scales = blocks.view(-1, _HALF_BLOCK + 2).split(_HALF_BLOCK, 1)
+    levels = torch.cat([codes & 15, codes >> 4], 1).float().sub_(8)
+    return levels.mul_(scales.view(torch.bfloat16).float()).view(-1)
 
 
 def corrected(weights: Tensor, corrections: Tensor) -> Tensor:

@@ -104,6 +104,8 @@ def _gradients(zero: ZeroState) -> Iterator[Movable]:
     for bucket in zero.gradients.buckets:
         for array in _on_gpu([bucket.shard.arrays.get(GRAD)]):
             yield zero.gradients.movable(bucket, array)
+    if zero.gradients.quantized is not None:
+        yield from map(Movable.of, _on_gpu(zero.gradients.quantized.arrays()))
 
 
 def _compute_weights(zero: ZeroState) -> Iterator[Movable]:

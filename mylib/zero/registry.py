@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mylib.errors import MylibError
 from mylib.ops import encoded_bytes
 from mylib.zero.params.placeholder import Placeholder
+from mylib.zero.params.sharded_bucket import ShardedBucket
 from mylib.zero.plan.settings import Place
 from mylib.zero.state import ZeroState
 from mylib.zero.storage.shard import COMPUTE
@@ -58,9 +59,12 @@ class Released(Placeholder):
         """
         if state := owner_of(self):
             index = state.indices[id(self)]
-            shard = state.bucket_of[index].shard
+            bucket = state.bucket_of[index]
+            assert isinstance(bucket, ShardedBucket)
+            shard = bucket.shard
             for place in (Place.DEVICE, Place.HOST):
                 if (values := shard.arrays[COMPUTE].view(place)) is not None:
+                    bucket.is_shard_lent = True
                     if (part := shard.segments.get(index)) is None:
                         return values[:0]
                     size = encoded_bytes if shard.has_encoded_weights else int

@@ -21,6 +21,7 @@ from mylib.zero.params.weights import Weights
 from mylib.zero.plan.inventory import Inventory
 from mylib.zero.plan.layout import ParameterSpec
 from mylib.zero.plan.settings import Settings
+from mylib.zero.plan.zeropp import ZeroPlusPlus
 from mylib.zero.storage.offloader import Offloader
 from mylib.zero.storage.shard import GRAD, MASTER, Shard
 from mylib.zero.storage.tiles import Tiler
@@ -40,6 +41,7 @@ class ZeroState:
     model: nn.Module
     topology: Topology
     settings: Settings
+    zeropp: ZeroPlusPlus
     inventory: Inventory
     bucket_of: dict[int, Bucket]  # By each parameter's index.
     directory: ShardDirectory

@@ -213,10 +213,10 @@ def test_missing_features_load_and_are_refused_only_when_in_use(path, on, off):
 
 
 def test_harmless_keys_are_noted_and_honoured_ones_are_not():
-    zero = {"stage": 3, "zero_quantized_weights": True}
+    zero = {"stage": 3, "zero_quantized_weights": True, "overlap_comm": True}
     config = Config.load(BATCH | {"zero_optimization": zero, "amp": {"enabled": False}})
     noted = [note.split(":")[0] for note in config.resolve(1).notes()]
-    assert noted == ["zero_optimization.zero_quantized_weights", "amp"]
+    assert noted == ["zero_optimization.overlap_comm", "amp"]
 
 
 def test_conflicts():

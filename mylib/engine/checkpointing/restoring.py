@@ -62,6 +62,7 @@ class Restoration:
     def apply(self) -> None:
         train = self._train
         train.discard_gradients()
+        train.zero.gradients.forget_rounding_errors()
         self._make_room()
         with train.zero.weights.rewriting("the start of the loading of a checkpoint"):
             distributed.on_every_rank(train.world, "the loading of a checkpoint", self._fill)

@@ -151,6 +151,9 @@ def take(
     follow_model(state, is_early=True)
     trained = state.refresh_binding()
     so_far = accumulation.reduce_so_far(train)
+    # These errors are each rank's own, and no save has them. Without them here too, this run and
+    # one that resumes from the save go on alike.
+    state.gradients.forget_rounding_errors()
     used = state.gradients.used & trained if so_far else ()
     with_state, with_gradients = (
         {s.name for s in compress(state.specs, each)} for each in (trained, used)

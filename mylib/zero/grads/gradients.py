@@ -17,6 +17,7 @@ from mylib import ops
 from mylib.comm import Topology, Work
 from mylib.torch_versions import grad_of, ignoring_subclasses, zero_each
 from mylib.zero.grads.averaging import Averager, AveragingSchedule
+from mylib.zero.grads.quantized import QuantizedReduction
 from mylib.zero.grads.staging import BUCKETS_IN_FLIGHT, Packing, staging_for
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.plan.settings import Place, Settings
@@ -51,6 +52,7 @@ class Gradients:
         # During a backward pass, what turns its gradients' loss scale into this model's.
         self.incoming_factor: float | None = None
         self.expects_update = False  # Whether the running pass, or the last, may end the step.
+        self.quantized: QuantizedReduction | None = None  # With `zero_quantized_gradients`.
         self._group = topology.shard
         self._replicate = topology.replicate
         self._batches = topology.batch.size
@@ -78,6 +80,7 @@ class Gradients:
             self.buckets += buckets
             self.contents |= dict.fromkeys(buckets, Contents.EMPTY)
             self._arrange()
+            self.forget_rounding_errors()  # They are kept by piece, and the pieces may differ now.
 
     def allocate(self, *, accumulating: bool) -> None:
         """Make the arrays, or widen them: sums over micro-batches are kept in fp32."""
@@ -164,7 +167,10 @@ class Gradients:
             if flat.dtype is torch.float16 and self._group.transport.sums_in_transit:
                 flat, scale = flat.mul_(scale), 1.0  # The sum could overflow where the mean won't.
             add_up = partial(self._add_up, bucket, number, piece, again, scale)
-            work = self._group.start_reduce_scatter(flat, add_up)
+            if self.quantized is None:
+                work = self._group.start_reduce_scatter(flat, add_up)
+            else:
+                work = self.quantized.start(bucket, piece, flat, add_up)
             self._staging.hold(work, flat, then if piece is pieces[-1] else None)
         self.contents[bucket] = Contents.REDUCED
 
@@ -230,7 +236,13 @@ class Gradients:
             self.used[bucket.indices] = False
             self._set_aside.pop(bucket, None)
 
+    def forget_rounding_errors(self) -> None:
+        """Start the error feedback of quantized gradients afresh."""
+        if self.quantized is not None:
+            self.quantized.forget_errors()
+
     def free(self) -> None:
+        self.quantized = None
         self._wholes.clear()
         self._staging.free()
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from mylib.zero.agreement import EditLog, first_that_differs
 from mylib.zero.cpu import host_memory, tied_embeddings
 from mylib.zero.cpu.recycling import Recycler
 from mylib.zero.grads.gradients import Gradients
+from mylib.zero.grads.quantized import QuantizedReduction
 from mylib.zero.grads.reducer import Reducer
 from mylib.zero.init import handover, meta, moving
 from mylib.zero.init.partitioning import Partitioner
@@ -29,6 +31,7 @@ from mylib.zero.params.overlap import GatherOverlap, can_overlap
 from mylib.zero.params.schedule import UnitSchedule
 from mylib.zero.params.sharded_bucket import ShardedBucket
 from mylib.zero.params.weights import Weights
+from mylib.zero.params.zeropp_bucket import ZeroPlusPlusBucket
 from mylib.zero.plan.inventory import (
     TRAINABLE_DTYPES,
     Inventory,
@@ -41,6 +44,7 @@ from mylib.zero.plan.inventory import (
 from mylib.zero.plan.layout import BucketLayout, Form, ParameterSpec, lay_out
 from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.plan.units import ROOT
+from mylib.zero.plan.zeropp import ZeroPlusPlus
 from mylib.zero.state import ZeroState
 from mylib.zero.storage.offloader import Offloader
 from mylib.zero.storage.placement import Allocator
@@ -204,12 +208,16 @@ def _empty_state(
     )
     offloader = Offloader(allocator)
     gradients = Gradients(topology, allocator, offloader, settings)
+    zeropp = ZeroPlusPlus.of(settings, topology)
+    if zeropp.gradients_grid is not None:
+        gradients.quantized = QuantizedReduction(zeropp.gradients_grid, allocator, scaler)
     reducer = Reducer(gradients, world, settings.stage)
     source = GradientSource(directory, bucket_of, gradients, reducer, scaler)
     return ZeroState(
         model=model,
         topology=topology,
         settings=settings,
+        zeropp=zeropp,
         inventory=inventory,
         bucket_of=bucket_of,
         directory=directory,
@@ -235,10 +243,10 @@ def _plan_buckets(state: ZeroState, label: str) -> list[Bucket]:
     if settings.stage < 3:
         return [ResidentBucket(shard, *parts) for shard in shards]
     recycler = Recycler(layouts, group.device, frugal=settings.parameters.place is Place.DISK)
-    return [
-        ShardedBucket(shard, *parts, recycler=recycler, placeholder=registry.Released)
-        for shard in shards
-    ]
+    make: Callable[..., Bucket] = ShardedBucket
+    if state.zeropp.quantizes_weights or state.zeropp.keeps_secondary_copy:
+        make = partial(ZeroPlusPlusBucket, zeropp=state.zeropp)
+    return [make(each, *parts, recycler=recycler, placeholder=registry.Released) for each in shards]
 
 
 def _connect(state: ZeroState, buckets: Sequence[Bucket], incomplete: Sequence[Bucket]) -> None:

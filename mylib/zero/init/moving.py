@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from mylib.zero.params.bucket import Bucket, ResidentBucket
 from mylib.zero.params.buffers import broadcast_coalesced
 from mylib.zero.params.placeholder import nan_like, ordinary_class
 from mylib.zero.params.sharded_bucket import ShardedBucket
+from mylib.zero.params.zeropp_bucket import ZeroPlusPlusBucket
 from mylib.zero.plan.inventory import Inventory
 from mylib.zero.plan.layout import Form
 from mylib.zero.plan.settings import Place, Settings
@@ -61,6 +63,10 @@ def move_in(
         if not _move_bucket_in(bucket, settings, tiler, topology):
             incomplete.append(bucket)
     allocate_the_rest()
+    if rounded := [b for b in buckets if isinstance(b, ZeroPlusPlusBucket) and b.may_quantize]:
+        # An infinity, as in a mask, would turn the rest of its block into NaN.
+        for bucket in compress(rounded, _have_non_finite(rounded, tiler, topology.world)):
+            bucket.may_quantize = False
     return incomplete
 
 
@@ -126,7 +132,7 @@ def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, topology: 
         for index, member in enumerate(layout.members)
     }
     write_values(shard, MASTER, readers, tiler, overwrite=True)
-    if shard.has_encoded_weights and _has_non_finite(bucket, tiler, world):
+    if shard.has_encoded_weights and _have_non_finite([bucket], tiler, world)[0]:
         # An infinity, as in a mask, would turn the rest of its block into NaN.
         bucket.stop_encoding(settings)
         write_values(shard, MASTER, readers, tiler, overwrite=True)
@@ -144,11 +150,12 @@ def _move_bucket_in(bucket: Bucket, settings: Settings, tiler: Tiler, topology: 
     return not any(deferred)
 
 
-def _has_non_finite(bucket: Bucket, tiler: Tiler, group: Group) -> bool:
-    """On any rank. A collective."""
-    tiles = tiler.tiles([bucket.shard], [COMPUTE])
-    are_finite = [bool(tile.tensors[COMPUTE].isfinite().all()) for tile in tiles]
-    return bool(group.any(f"the encoding of {bucket.label}", np.array([not all(are_finite)]))[0])
+def _have_non_finite(buckets: Sequence[Bucket], tiler: Tiler, group: Group) -> list[bool]:
+    """For each bucket, on any rank. A collective."""
+    tiles = tiler.tiles([bucket.shard for bucket in buckets], [COMPUTE])
+    found = {tile.shard for tile in tiles if not tile.tensors[COMPUTE].isfinite().all()}
+    flags = np.array([bucket.shard in found for bucket in buckets])
+    return list(map(bool, group.any(f"the encoding of {buckets[0].label}", flags)))
 
 
 def _share_scales(bucket: Bucket, were_deferred: Sequence[bool], group: Group) -> None:

@@ -36,6 +36,8 @@ class Gatherer:
     def hold(self, buckets: Iterable[ShardedBucket], reason: Hold) -> None:
         for bucket in buckets:
             self.holds[bucket].append(reason)
+            if reason is not Hold.CALL:  # The script may edit it, and not alike on every rank.
+                bucket.drop_secondary_copy()
 
     def drop(self, buckets: Iterable[ShardedBucket], reason: Hold) -> None:
         for bucket in buckets:
@@ -50,11 +52,15 @@ class Gatherer:
         self, label: str, buckets: Sequence[ShardedBucket], *, prefetch: bool = True
     ) -> None:
         """A collective, unless all the buckets are here already."""
-        absent = [bucket for bucket in buckets if bucket.status is not Status.GATHERED]
+        # Outside a unit's call, weights that were gathered in 8 bits must give way to exact ones.
+        rounded = [each for each in buckets if each.is_quantized and not self._is_for_call(each)]
+        absent = [each for each in buckets if each.status is not Status.GATHERED or each in rounded]
         if not absent:
             return
         with outside_transforms():
             self._group.check(label)
+            for bucket in rounded:
+                bucket.release()
             if prefetch:
                 if self._previous is not None:
                     self._successors[self._previous] = (label, buckets)
@@ -72,6 +78,10 @@ class Gatherer:
             bucket.end_read_ahead()
             self._release_if_free(bucket)
 
+    def _is_for_call(self, bucket: ShardedBucket) -> bool:
+        """With no hold yet, it is being prefetched for one."""
+        return all(hold is Hold.CALL for hold in self.holds[bucket])
+
     def _release_if_free(self, bucket: ShardedBucket) -> None:
         if not self.holds[bucket] and bucket.status is not Status.RELEASED:
             with outside_transforms():
@@ -81,7 +91,7 @@ class Gatherer:
         for bucket in buckets:
             if bucket.status is Status.RELEASED:
                 self._group.note(f"the gathering of {bucket.label}")
-                bucket.start_gather()
+                bucket.start_gather(for_call=self._is_for_call(bucket))
 
     def _prefetch_after(self, label: str) -> None:
         """Start on what followed last time: one unit on any budget, and more as it allows."""

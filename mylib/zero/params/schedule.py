@@ -295,7 +295,8 @@ class UnitSchedule:
         if self._group.failure is not None:
             return None
         if under_transforms() and torch.is_grad_enabled():  # They can't follow a marker.
-            self._gatherer.hold(self._buckets[call.unit], Hold.UNTIL_UPDATE)
+            label = f"{self._units[call.unit].name}, under torch.func"
+            self._hold(label, self._buckets[call.unit], Hold.UNTIL_UPDATE)
         else:
             output = self._add_markers(call, output)
         if call.recomputed:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mylib import ops
-from mylib.comm import Pending, Work
+from mylib.comm import Group, Pending, Work
 from mylib.torch_versions import (
     edit_count,
     has_storage,
@@ -44,6 +44,8 @@ class ShardedBucket(Bucket):
             False  # Whether the script has had the weights outside its unit's calls.
         )
         self.lingers = False
+        self.is_quantized = False  # From the start of a gather in 8 bits, until the release.
+        self.is_shard_lent = False  # Whether the script has ever had the shard, as `ds_tensor`.
         self.is_written_back = False  # Set while no code of the script's can run.
         # Set on the device if an edit was found too late to keep it.
         self.lost_edit: Tensor | None = None
@@ -98,7 +100,8 @@ class ShardedBucket(Bucket):
         self._usual_views.add(views)
         return False
 
-    def start_gather(self) -> None:
+    def start_gather(self, *, for_call: bool) -> None:
+        """`for_call` says that only its unit's own call will see the weights."""
         if self.lingers:
             self.write_back()
         else:
@@ -106,7 +109,8 @@ class ShardedBucket(Bucket):
                 self._allocate().untyped_storage().resize_(0)
             assert self.whole is not None
             self._recycler.refill(self.whole)
-        self._all_gather = self.start_all_gather()
+        start = self._start_all_gather_for_call if for_call else self.start_all_gather
+        self._all_gather = start()
         self.status = Status.IN_FLIGHT
 
     def finish_gather(self) -> None:
@@ -124,17 +128,17 @@ class ShardedBucket(Bucket):
         ours = self.shard.arrays[COMPUTE].view(Place.DEVICE)
         if ours is not None and self.shard.is_whole:
             return Pending(lambda: ops.decode(ours, whole))
-        blocks = torch.empty(ops.encoded_bytes(len(whole)), dtype=torch.uint8, device=whole.device)
-        blocks.untyped_storage().resize_(0)
-        self._recycler.refill(blocks)
-        gather = self._start_gather_into(blocks)
+        return self._start_decoding(self._start_gather_into)
 
-        def finish() -> None:
-            gather.wait()  # The blocks are still on their way.
-            ops.decode(blocks, whole)
-            self._recycler.empty(blocks)
+    def drop_secondary_copy(self, *, free: bool = False) -> None:
+        """Every rank calls it before the shards may change. Only ZeRO++ keeps such a copy."""
 
-        return Pending(finish)
+    def explain_lost_edit(self) -> str:
+        return (
+            "through .data. With offload_param on a GPU, or 8-bit frozen weights there, the engine "
+            "learns that too late to keep the change. Change the parameter itself, under "
+            "torch.no_grad()."
+        )
 
     def read_ahead(self) -> None:
         """On a GPU, start to read a shard from disk, so that it can go up when it is prefetched."""
@@ -166,7 +170,7 @@ class ShardedBucket(Bucket):
                 parameter.data = nan
                 parameter.__class__ = released
         self.status = Status.RELEASED
-        self.is_used_outside_unit = False
+        self.is_used_outside_unit = self.is_quantized = False
         # Autograd's saved views share this storage, and come back to life with it.
         if not self.lingers and self.whole is not None and not self._recycler.empty(self.whole):
             self.whole, self._views = None, []
@@ -174,7 +178,8 @@ class ShardedBucket(Bucket):
     def take_sample(self) -> Tensor | None:
         """With the samples of the releases since the last call added in."""
         earlier, self._samples = self._samples, None
-        if (now := super().take_sample()) is None or earlier is None:
+        now = None if self.is_quantized else super().take_sample()
+        if now is None or earlier is None:
             return earlier if now is None else now
         return earlier + now
 
@@ -232,8 +237,10 @@ class ShardedBucket(Bucket):
         ):
             self.write_back()
         else:
-            lost = self._differs_from_gathered()
-            self.lost_edit = lost if self.lost_edit is None else self.lost_edit | lost
+            self._lose_edit(self._differs_from_gathered())
+
+    def _lose_edit(self, is_lost: Tensor) -> None:
+        self.lost_edit = is_lost if self.lost_edit is None else self.lost_edit | is_lost
 
     def _write_through_tiles(self) -> None:
         assert self.whole is not None
@@ -270,23 +277,56 @@ class ShardedBucket(Bucket):
         self._own_users = storage_users(self.whole)
         return self.whole
 
-    def _start_gather_into(self, whole: Tensor) -> Work:
-        """Of the shards as they are stored."""
-        array = self.shard.arrays[COMPUTE]
-        if (on_device := array.view(Place.DEVICE)) is not None:
-            return self._group.start_all_gather(whole, on_device)
-        ours = whole.chunk(self._group.size)[self._group.rank]
-        if self._tiler.copier is not None:
-            return self._start_upload_and_gather(self._tiler.copier, whole, ours)
-        fetch = array.start_read(0, ours, Place.DEVICE)
+    def _start_all_gather_for_call(self) -> Work:
+        return self.start_all_gather()
+
+    def _start_decoding(self, start: Callable[[Tensor], Work], *, discard: bool = False) -> Work:
+        """`start` gathers blocks of the codec, which then become the whole weights."""
+        whole = self.whole
+        assert whole is not None
+        blocks = torch.empty(ops.encoded_bytes(len(whole)), dtype=torch.uint8, device=whole.device)
+        blocks.untyped_storage().resize_(0)
+        self._recycler.refill(blocks)
+        gather = start(blocks)
 
         def finish() -> None:
-            fetch.wait()  # The gather sends what this brings.
-            self._group.start_all_gather(whole, ours).wait()
+            gather.wait()  # The blocks are still on their way.
+            if not discard:
+                ops.decode(blocks, whole)
+            self._recycler.empty(blocks)
 
         return Pending(finish)
 
-    def _start_upload_and_gather(self, copier: Copier, whole: Tensor, ours: Tensor) -> Work:
+    def _start_gather_into(self, whole: Tensor) -> Work:
+        """Of all the shards, as they are stored."""
+        return self._start_gather_among(self._group, whole)
+
+    def _start_gather_among(self, group: Group, gathered: Tensor, *, encode: bool = False) -> Work:
+        """Of the shards of `group`, as they are stored, or with `encode` as blocks of the codec."""
+        ours = gathered.view(group.size, -1)[group.rank]
+
+        def send(stored: Tensor) -> Work:
+            if encode:
+                ops.encode(stored, ours)
+            return group.start_all_gather(gathered, ours if encode else stored)
+
+        array = self.shard.arrays[COMPUTE]
+        if (on_device := array.view(Place.DEVICE)) is not None:
+            return send(on_device)
+        fetched = self._ours() if encode else ours
+        if self._tiler.copier is not None:
+            return self._start_upload_and_gather(self._tiler.copier, fetched, send)
+        fetch = array.start_read(0, fetched, Place.DEVICE)
+
+        def finish() -> None:
+            fetch.wait()  # The gather sends what this brings.
+            send(fetched).wait()
+
+        return Pending(finish)
+
+    def _start_upload_and_gather(
+        self, copier: Copier, ours: Tensor, send: Callable[[Tensor], Work]
+    ) -> Work:
         self.read_ahead()
         from_disk = self.end_read_ahead()
         source = self.shard.arrays[COMPUTE].view(Place.HOST) if from_disk is None else from_disk
@@ -294,7 +334,7 @@ class ShardedBucket(Bucket):
         # A host that never waited could run ahead until it had the whole disk in pinned memory.
         upload = copier.start_upload(ours, source, host_waits=from_disk is not None)
         with copier.after_uploads():
-            gather = self._group.start_all_gather(whole, ours)
+            gather = send(ours)
 
         def finish() -> None:
             upload.wait()

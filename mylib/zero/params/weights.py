@@ -135,6 +135,7 @@ class Weights:
             self.schedule.release_all()
             for bucket in _sharded(buckets):
                 bucket.stop_lingering()
+                bucket.drop_secondary_copy()
         finally:
             for bucket in sharded:
                 bucket.is_written_back = False
@@ -157,6 +158,7 @@ class Weights:
             self._keep_gathered(flags)
         for each in _sharded(chosen):
             each.stop_lingering()
+            each.drop_secondary_copy()
         yield
         for bucket in chosen:
             bucket.note_values()
@@ -167,6 +169,8 @@ class Weights:
         self.finish_overlap()
         if self.schedule is not None:
             self.schedule.release_idle()
+        for bucket in _sharded(self._buckets):
+            bucket.drop_secondary_copy(free=True)
 
     def end_prefetch(self) -> None:
         if self.schedule is not None:
@@ -234,10 +238,9 @@ def _check_untied(buckets: Sequence[Bucket]) -> None:
 
 def lost_edit_error(bucket: Bucket) -> MylibError:
     names = ", ".join(f"'{spec.name}'" for spec in bucket.specs)
+    assert isinstance(bucket, ShardedBucket)
     return MylibError(
-        f"A forward or backward pass changed one of {names} through .data. With offload_param on "
-        "a GPU, or 8-bit frozen weights there, the engine learns that too late to keep the change. "
-        "Change the parameter itself, under torch.no_grad()."
+        f"A forward or backward pass changed one of {names} {bucket.explain_lost_edit()}"
     )
 
 

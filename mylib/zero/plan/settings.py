@@ -47,6 +47,9 @@ class Settings:
     state_bits: int
     master_bits: int
     encodes_frozen: bool
+    hpz_ranks: int
+    quantizes_weights: bool
+    quantizes_gradients: bool
 
     @classmethod
     def of(cls, config: ResolvedConfig, device: torch.device) -> "Settings":
@@ -76,6 +79,9 @@ class Settings:
             state_bits=zero.optimizer_state_bits,
             master_bits=zero.master_weight_bits,
             encodes_frozen=zero.zero_quantized_nontrainable_weights,
+            hpz_ranks=zero.zero_hpz_partition_size,
+            quantizes_weights=zero.zero_quantized_weights,
+            quantizes_gradients=zero.zero_quantized_gradients,
         )
 
     @property
