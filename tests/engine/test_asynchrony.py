@@ -13,6 +13,7 @@ from tests.engine.late import ZERO, running_late
 from tests.engine.test_frozen_weights import KEY, rounded
 from tests.engine.test_placement import Wide, offloaded
 from tests.engine.test_whole_matrices import Preconditioned
+from tests.engine.test_zeropp import WEIGHTS, with_rounded_weights
 
 pytestmark = pytest.mark.cpu
 
@@ -32,6 +33,7 @@ CASES = [
     ON_A_CPU := (3, adamw, "none", "nvme"),
     ENCODED := (3, adamw, "cpu", "nvme"),
     REPLICATED := (2, lamb, "cpu", "none"),
+    ROUNDED := (3, adamw, "nvme", "cpu"),
 ]
 
 
@@ -66,6 +68,10 @@ def with_frozen_stem(change=torch.clone):
 
 def reference_for(case):
     job = JOB.but(model=lambda: with_frozen_stem(rounded)) if case == ENCODED else JOB
+    if case == ROUNDED:
+        job = job.but(
+            loss=lambda model, rank, micro: with_rounded_weights(model, rank, micro, micro)
+        )
     return job.but(optimizer=case[1]).reference(2)
 
 
@@ -77,6 +83,8 @@ def train_late(case, folder, removed=None):
         job = job.but(model=with_frozen_stem, zero=job.zero | {KEY: True})
     if case == REPLICATED:
         job = job.but(zero=job.zero | {"shard_ranks": 1})
+    if case == ROUNDED:
+        job = job.but(zero=job.zero | WEIGHTS)
     with running_late(removed, as_a_gpu=case != ON_A_CPU) as lateness:
         engine = job.start(stage)
         for micro in range(job.steps * job.accumulation):

@@ -40,12 +40,12 @@ def as_computed(weights, zero):
     return {n: rounded(w) if is_rounded and "blocks" in n else w for n, w in weights.items()}
 
 
-def with_rounded_weights(model, rank, micro):
+def with_rounded_weights(model, rank, micro, *args):
     """For plain torch. The gradients at the rounded weights go to the exact ones."""
     exact = dict(model.named_parameters())
     seen = as_computed({name: each.detach() for name, each in exact.items()}, WEIGHTS)
     weights = {name: seen[name] + (each - each.detach()) for name, each in exact.items()}
-    return torch.func.functional_call(model, weights, inputs(rank, micro)).square().mean()
+    return torch.func.functional_call(model, weights, (inputs(rank, micro), *args)).square().mean()
 
 
 @pytest.mark.parametrize("zero", [HPZ, WEIGHTS, HPZ | WEIGHTS], ids=["hpz", "weights", "both"])
@@ -346,3 +346,27 @@ def test_sizes_and_machines_that_dont_fit_are_refused_by_name(machines):
     assert "zero_quantized_gradients" in error and "machine 1 has rank 3" in error
     # As in a config that was written for more ranks. The shards are then within one group.
     assert machines(start, ALL | {"zero_hpz_partition_size": 16}) == "no error"
+
+
+def test_each_replica_rounds_within_its_own_ranks(machines):
+    zero = {"shard_ranks": 2}
+    found = machines(JOB.but(zero=zero | HPZ | WEIGHTS).train, 3, sizes=(1, 1, 1, 1))
+    assert_same(found, JOB.but(loss=with_rounded_weights).reference(4))
+    errors = machines(gradient_errors, zero | GRADIENTS, {}, [1] * 5, sizes=(1, 1, 1, 1))
+    assert 0.02 < sum(errors).norm() < 0.2
+
+
+def test_split_sequences_train_as_whole_ones_do(machines):
+    jobs = pytest.importorskip("tests.sequence.jobs")
+    job = jobs.job_for("Llama").but(steps=1, optimizer=lambda m: torch.optim.SGD(m.parameters(), 1))
+
+    def update(job):
+        before = job.build().state_dict()
+        after = job.train(3) or before
+        return torch.cat([(after[name] - before[name]).flatten() for name in before])
+
+    exact, copied, lossy = (
+        machines(update, jobs.split(job.but(zero=zero), 2)) for zero in ({}, HPZ, ALL)
+    )
+    assert torch.equal(copied, exact)
+    assert 0 < (lossy - exact).norm() < 0.2 * exact.norm()

@@ -20,7 +20,6 @@ from mylib.zero.params.fingerprint import differ, fingerprint
 from mylib.zero.params.kept_views import NewViews
 from mylib.zero.params.placeholder import Placeholder, nan_like
 from mylib.zero.plan.settings import Place, Settings
-from mylib.zero.storage.copier import Copier
 from mylib.zero.storage.filling import decode_weights
 from mylib.zero.storage.placement import DiskArray
 from mylib.zero.storage.shard import COMPUTE, MASTER
@@ -301,46 +300,40 @@ class ShardedBucket(Bucket):
         """Of all the shards, as they are stored."""
         return self._start_gather_among(self._group, whole)
 
-    def _start_gather_among(self, group: Group, gathered: Tensor, *, encode: bool = False) -> Work:
-        """Of the shards of `group`, as they are stored, or with `encode` as blocks of the codec."""
-        ours = gathered.view(group.size, -1)[group.rank]
-
-        def send(stored: Tensor) -> Work:
-            if encode:
-                ops.encode(stored, ours)
-            return group.start_all_gather(gathered, ours if encode else stored)
-
+    def _start_gather_among(self, group: Group, gathered: Tensor) -> Work:
+        """Of the shards of `group`, as they are stored."""
         array = self.shard.arrays[COMPUTE]
         if (on_device := array.view(Place.DEVICE)) is not None:
-            return send(on_device)
-        fetched = self._ours() if encode else ours
-        if self._tiler.copier is not None:
-            return self._start_upload_and_gather(self._tiler.copier, fetched, send)
-        fetch = array.start_read(0, fetched, Place.DEVICE)
+            return group.start_all_gather(gathered, on_device)
+        ours = gathered.view(group.size, -1)[group.rank]
+        fetch = self._start_fetch(ours)
+        if self._tiler.copier is None:
+
+            def fetch_and_gather() -> None:
+                fetch.wait()  # The gather sends what this brings.
+                group.start_all_gather(gathered, ours).wait()
+
+            return Pending(fetch_and_gather)
+        with self._tiler.copier.after_uploads():
+            gather = group.start_all_gather(gathered, ours)
 
         def finish() -> None:
-            fetch.wait()  # The gather sends what this brings.
-            send(fetched).wait()
-
-        return Pending(finish)
-
-    def _start_upload_and_gather(
-        self, copier: Copier, ours: Tensor, send: Callable[[Tensor], Work]
-    ) -> Work:
-        self.read_ahead()
-        from_disk = self.end_read_ahead()
-        source = self.shard.arrays[COMPUTE].view(Place.HOST) if from_disk is None else from_disk
-        assert source is not None
-        # A host that never waited could run ahead until it had the whole disk in pinned memory.
-        upload = copier.start_upload(ours, source, host_waits=from_disk is not None)
-        with copier.after_uploads():
-            gather = send(ours)
-
-        def finish() -> None:
-            upload.wait()
+            fetch.wait()
             gather.wait()
 
         return Pending(finish)
+
+    def _start_fetch(self, target: Tensor) -> Work:
+        """Bring an offloaded shard to the device."""
+        array, copier = self.shard.arrays[COMPUTE], self._tiler.copier
+        if copier is None:
+            return array.start_read(0, target, Place.DEVICE)
+        self.read_ahead()
+        from_disk = self.end_read_ahead()
+        source = array.view(Place.HOST) if from_disk is None else from_disk
+        assert source is not None
+        # A host that never waited could run ahead until it had the whole disk in pinned memory.
+        return copier.start_upload(target, source, host_waits=from_disk is not None)
 
     def _await_all_gather(self) -> None:
         if self._all_gather is not None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.comm import Work
+from mylib.comm import Group, Work
 from mylib.comm.hierarchical import column_of, gather_columns_after, start_gathering_columns
 from mylib.comm.transport import followed_by
 from mylib.errors import MylibError
@@ -122,8 +122,9 @@ class ZeroPlusPlusBucket(ShardedBucket):
     def _start_gather_into(
         self, whole: Tensor, *, uses_copy: bool = False, encode: bool = False
     ) -> Work:
+        start = self._start_encoding_and_gather if encode else self._start_gather_among
         if (grid := self._grid) is None:
-            return self._start_gather_among(self._group, whole, encode=encode)
+            return start(self._group, whole)
         numel = len(whole) // grid.within.size
         if uses_copy and self._secondary is None:
             with torch.inference_mode(False):  # Or it couldn't be written during training.
@@ -134,8 +135,15 @@ class ZeroPlusPlusBucket(ShardedBucket):
             self._check_lent_shard(column.view(grid.across.size, -1)[grid.across.rank])
             return start_gathering_columns(grid, whole, column)
         self._is_secondary_current = uses_copy
-        across = self._start_gather_among(grid.across, column, encode=encode)
-        return gather_columns_after(across, grid, whole, column)
+        return gather_columns_after(start(grid.across, column), grid, whole, column)
+
+    def _start_encoding_and_gather(self, group: Group, blocks: Tensor) -> Work:
+        if (values := self.shard.arrays[COMPUTE].view(Place.DEVICE)) is None:
+            values = self._ours()
+            self._start_fetch(values).wait()  # A shard is small, and the gather still overlaps.
+        ours = blocks.view(group.size, -1)[group.rank]
+        ops.encode(values, ours)
+        return group.start_all_gather(blocks, ours)
 
     def _carry_edits_to_secondary_copy(self) -> None:
         """A unit may edit its weights as it runs, and the script through a view that it has."""
