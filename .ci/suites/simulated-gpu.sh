@@ -12,6 +12,9 @@ some=(
     tests/activations/test_parity.py::test_{dropout,16_bits,autocast}
     tests/sequence/test_parity.py::test_{every_stage,with_every_switch}
     tests/sequence/test_use.py::test_{memory_falls_with_the_size_and_has_no_square_term,the_planner_predicts_the_peak_within_a_tenth}
+    tests/layers/test_{evoformer,sparse_attention}.py::test_{16_bits,memory_grows_as_the_inputs_do}
+    tests/layers/test_sparse_attention.py::test_masks_and_relative_positions
+    tests/layers/test_random_ltd.py::test_stage_3_follows_the_schedule_across_a_resume
 )
 .venv/bin/pytest -q tests/gpu tests/engine/test_{parity,precision,placement,construction}.py \
     tests/engine/test_{large_parameters,lifecycle,random_graphs}.py tests/storage/test_resume.py \

@@ -65,6 +65,10 @@ class Switches:
             wrappers += map(WithoutCache, structure.find_cache_users(self._model, {*self._blocks}))
         wrappers += [ChunkedLoss(each, is_checked=not has_values) for each in self._language_models]
 
+    def adopt(self, wrapper: ForwardWrapper) -> None:
+        """Have `remove` take away a later wrapper too, which would otherwise pin those under it."""
+        self._wrappers.append(wrapper)
+
     def remove(self) -> None:
         while self._wrappers:
             self._wrappers.pop().remove()

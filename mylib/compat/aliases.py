@@ -58,6 +58,20 @@ _RAGGED = {
     "mylib.inference.ragged": "InferenceEngineV2 SchedulingError SchedulingResult",
 }
 _CHECKPOINTING = {".recompute": "checkpoint configure is_configured non_reentrant_checkpoint reset"}
+_BUILDERS = {".builders": " ".join(op_names.ON_TORCH)}
+_TRANSFORMER = {"mylib.layers.transformer": "DeepSpeedTransformerConfig DeepSpeedTransformerLayer"}
+_EVOFORMER = {"mylib.layers.evoformer": "DS4Sci_EvoformerAttention"}
+_SPARSITY = {
+    "mylib.layers.sparsity": "BSLongformerSparsityConfig BigBirdSparsityConfig DenseSparsityConfig "
+    "FixedSparsityConfig LocalSlidingWindowSparsityConfig SparsityConfig VariableSparsityConfig"
+}
+_SPARSE_ATTENTION = {
+    "mylib.layers.sparse_attention": "BertSparseSelfAttention SparseSelfAttention",
+    "mylib.layers.sparse_bert": "SparseAttentionUtils",
+}
+_TOKEN_SAMPLING = {
+    "mylib.layers.token_sampling": "GatherTokens ScatterTokens bert_sample_tokens gpt_sample_tokens"
+}
 
 # For each of DeepSpeed's modules: its names, under the module that defines them.
 MODULES: dict[str, dict[str, str]] = {
@@ -68,6 +82,7 @@ MODULES: dict[str, dict[str, str]] = {
         ".accelerator": "get_accelerator",
         **_INFERENCE,
         **_LOGGING,
+        **_TRANSFORMER,
     },
     "mylib.accelerator": {".accelerator": "get_accelerator"},
     "mylib.checkpointing": _CHECKPOINTING,
@@ -83,22 +98,45 @@ MODULES: dict[str, dict[str, str]] = {
     "mylib.inference.v2.ragged": _INFERENCE_CONFIGS,
     "mylib.inference.v2.ragged.manager_configs": _INFERENCE_CONFIGS,
     "mylib.inference.v2.scheduling_utils": _RAGGED,
-    "mylib.ops": {".builders": "__compatible_ops__"},
+    "mylib.ops": {".builders": "__compatible_ops__", **_TRANSFORMER},
     "mylib.ops.adagrad": {"mylib.optim.deepspeed": "DeepSpeedCPUAdagrad"},
     "mylib.ops.adam": _ADAM,
     "mylib.ops.adam.cpu_adam": _ADAM,
     "mylib.ops.adam.fused_adam": _ADAM,
+    "mylib.ops.deepspeed4science": _EVOFORMER,
+    "mylib.ops.deepspeed4science.evoformer_attn": _EVOFORMER,
     "mylib.ops.lamb": {"mylib.optim.deepspeed": "FusedLamb"},
     "mylib.ops.lion": {"mylib.optim.deepspeed": "DeepSpeedCPULion FusedLion"},
-    "mylib.ops.op_builder": {
-        ".builders": " ".join(op_names.ON_TORCH),
-        ".quantizer": "QuantizerBuilder",
-    },
+    "mylib.ops.op_builder": {**_BUILDERS, ".quantizer": "QuantizerBuilder"},
+    **{f"mylib.ops.op_builder.{op}": _BUILDERS for op in op_names.ON_TORCH.values()},
     "mylib.ops.op_builder.quantizer": {".quantizer": "QuantizerBuilder"},
     "mylib.ops.quantizer": {".quantizer": "ds_quantizer"},
+    "mylib.ops.random_ltd": _TOKEN_SAMPLING,
+    "mylib.ops.random_ltd.dropping_utils": _TOKEN_SAMPLING,
+    "mylib.ops.sparse_attention": _SPARSE_ATTENTION | _SPARSITY,
+    "mylib.ops.sparse_attention.bert_sparse_self_attention": _SPARSE_ATTENTION,
+    "mylib.ops.sparse_attention.sparse_attention_utils": _SPARSE_ATTENTION,
+    "mylib.ops.sparse_attention.sparse_self_attention": _SPARSE_ATTENTION,
+    "mylib.ops.sparse_attention.sparsity_config": _SPARSITY,
+    "mylib.ops.transformer": _TRANSFORMER,
+    "mylib.ops.transformer.inference": {},
+    "mylib.ops.transformer.inference.bias_add": {"mylib.layers.spatial": "nhwc_bias_add"},
+    "mylib.ops.transformer.transformer": _TRANSFORMER,
     "mylib.runtime": {},
     "mylib.runtime.activation_checkpointing": {},
     "mylib.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "mylib.runtime.data_pipeline": {},
+    "mylib.runtime.data_pipeline.data_routing": {},
+    "mylib.runtime.data_pipeline.data_routing.basic_layer": {
+        "mylib.layers.random_ltd": "RandomLayerTokenDrop"
+    },
+    "mylib.runtime.data_pipeline.data_routing.helper": {
+        "mylib.layers.random_ltd": "convert_to_random_ltd remove_random_ltd_state_dict "
+        "save_without_random_ltd"
+    },
+    "mylib.runtime.data_pipeline.data_routing.scheduler": {
+        "mylib.layers.random_ltd": "RandomLTDScheduler"
+    },
     "mylib.runtime.dataloader": {".utils": "RepeatingLoader"},
     "mylib.runtime.engine": {"mylib.engine.deepspeed": "DeepSpeedEngine"},
     "mylib.runtime.lr_schedules": {

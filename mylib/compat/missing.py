@@ -26,10 +26,9 @@ _LACKS = {
         "ops.transformer.inference inference.quantization "
         "inference.build_engine_from_ds_checkpoint inference.v2.build_engine_from_ds_checkpoint"
     ),
-    "transformer kernels. Use torch's layers and its scaled_dot_product_attention.": (
-        "ops.transformer DeepSpeedTransformerLayer DeepSpeedTransformerConfig ops.deepspeed4science"
+    "Triton kernels for sparse matrices. SparseSelfAttention needs none.": (
+        "ops.sparse_attention.matmul ops.sparse_attention.softmax"
     ),
-    "sparse attention. Use torch's flex_attention.": "ops.sparse_attention",
     "floating-point quantizer or compression. Use torchao or bitsandbytes.": (
         "ops.fp_quantizer compression linear"
     ),

@@ -83,6 +83,14 @@ class ForeignKeys(Block):
         keys="enabled persistent_storage_path persistent_time_interval "
         "num_of_version_in_retention enable_nebula_load load_path",
     )
+    sparse_attention: Foreign = harmless(
+        None,
+        "For the script to read, and to make its sparsity config from.",
+        keys="mode block different_layout_per_head num_local_blocks num_global_blocks attention "
+        "horizontal_global_attention num_different_global_patterns num_random_blocks "
+        "local_window_blocks global_block_indices global_block_end_indices "
+        "num_sliding_window_blocks",
+    )
     pipeline: Foreign = refused(
         None,
         "mylib lacks pipeline parallelism. Stage 3 shards a model that is too large.",
@@ -102,15 +110,6 @@ class ForeignKeys(Block):
     )
     amp: Foreign = refused(
         None, "mylib lacks Apex AMP. Use `fp16`, `bf16` or `torch_autocast`.", when=_enabled
-    )
-    sparse_attention: Foreign = refused(
-        None,
-        "mylib lacks sparse attention. Remove the block if the model doesn't read it.",
-        keys="mode block different_layout_per_head num_local_blocks num_global_blocks attention "
-        "horizontal_global_attention num_different_global_patterns num_random_blocks "
-        "local_window_blocks global_block_indices global_block_end_indices "
-        "num_sliding_window_blocks",
-        when=bool,
     )
     hybrid_engine: Foreign = refused(
         None,
@@ -133,12 +132,6 @@ class ForeignKeys(Block):
         None,
         "mylib lacks curricula. Order the data in your own loader.",
         keys="enabled curriculum_type min_difficulty max_difficulty schedule_type schedule_config",
-        when=_enabled,
-    )
-    data_efficiency: Foreign = refused(
-        None,
-        "mylib lacks curricula and token dropping. Order the data in your own loader.",
-        keys="enabled seed data_sampling data_routing",
         when=_enabled,
     )
     compression_training: Foreign = refused(

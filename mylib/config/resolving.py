@@ -147,6 +147,7 @@ def conflicts(config: Keys) -> Iterator[Problem]:
         if zero[name].device == "nvme" and not zero[name].nvme_path:
             path = f"zero_optimization.{name}.nvme_path"
             yield Problem(path, "is missing; device 'nvme' needs a folder on a local disk")
+    yield from config.data_efficiency.conflicts(config.sequence_parallel_size)
     for name in ("every_steps", "every_minutes", "max_restarts"):
         if config.checkpoint[name] and not config.checkpoint.dir:
             yield Problem(f"checkpoint.{name}", "needs checkpoint.dir, the folder to save in")

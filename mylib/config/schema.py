@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from mylib.config.data_efficiency import DataEfficiency
 from mylib.config.fields import Block, harmless, key, refused
 from mylib.config.optimizers import Optimizer, Scheduler
 from mylib.config.zero import Aio, Zero
@@ -198,6 +199,7 @@ class Keys(Block):
     data_types: DataTypes = key(DataTypes(), "Types of single kinds of tensor.")
     checkpoint: Checkpoint = key(Checkpoint(), "Automatic saving and resuming.")
     mlflow: Mlflow = key(Mlflow(), "Tracking.")
+    data_efficiency: DataEfficiency = key(DataEfficiency(), "Dropping tokens in training.")
     aio: Aio = key(Aio(), "Disk I/O for NVMe offload.")
 
     @field_validator("steps_per_print", mode="before")

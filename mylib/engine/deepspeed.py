@@ -170,6 +170,9 @@ class DeepSpeedEngine(Engine):
     def wall_clock_breakdown(self) -> bool:
         return self.config.wall_clock_breakdown
 
+    def random_ltd_enabled(self) -> bool:
+        return self.config.data_efficiency.active_random_ltd() is not None
+
     def fp16_enabled(self) -> bool:
         return self.config.fp16.enabled
 

@@ -86,13 +86,13 @@ class Engine(nn.Module):
         self._in_backward = False
         self._unfinished: Totals | None = None  # Of the script's `optimizer.step()`, until it ends.
         self._meter = Meter(self.device, breakdown=config.wall_clock_breakdown)
-        self._switches = Switches(model, config)
+        self.switches = Switches(model, config)
         self._sequence_parallelism = SequenceParallelism(model, config)
         self.kernels = startup.prepare_kernels(config, self.device)
         tracking.attach(config, model, self.group.rank, weights=self.full_state_dict)
         with self._explain_out_of_memory(config):
             self.state = build_state(model, config, optimizer, self.topology)
-        self._switches.apply(self.device)
+        self.switches.apply(self.device)
         self._sequence_parallelism.apply(self.topology.sequence)
         self.train_state = TrainState(config, self.state, optimizer, scheduler, loader)
         self.scaler = self.state.scaler
@@ -302,7 +302,7 @@ class Engine(nn.Module):
                 tracking.flush(self.module)
                 self.state.end_training()
                 self._sequence_parallelism.remove()
-                self._switches.remove()
+                self.switches.remove()
                 vars(self.module).pop(_KEEP_ALIVE, None)
 
     def __getattr__(self, name: str) -> Any:

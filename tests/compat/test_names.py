@@ -53,7 +53,6 @@ def test_what_mylib_lacks_imports_and_says_so_when_used():
         (Stages, "pipeline parallelism"),
         (deepspeed.DeepSpeedHybridEngine, "hybrid engine"),
         (deepspeed.tp_model_init, "tensor parallelism"),
-        (deepspeed.ops.sparse_attention.SparseSelfAttention, "sparse attention"),
         (deepspeed.sequence.layer.DistributedAttention, "sequence .* Set sequence_parallel_size"),
         (lambda: deepspeed.initialize(model=torch.nn.ReLU(), mpu=object()), "tensor or sequence"),
     ]:

@@ -194,7 +194,6 @@ def test_any_value_for_any_key_resolves_or_is_a_config_error(value):
         ("amp", {"enabled": True, "opt_level": "O2"}, {"enabled": False, "opt_level": "O2"}),
         ("tensor_parallel", {"autotp_size": 2}, {"autotp_size": 1}),
         ("pipeline", {"stages": 2}, {"seed_layers": True}),
-        ("sparse_attention", {"mode": "fixed"}, {}),
         ("zero_optimization.zenflow", {}, None),
         ("optimizer.params.max_grad_norm", 1.0, 0),
         ("optimizer.type", "OneBitAdam", "Adam"),

@@ -337,6 +337,12 @@ def test_a_frozen_body_is_stored_in_blocks(page, on_ranks):
     assert on_ranks(page, look) == [(128 * 128 // 2 // 32 * 34, 3)] * 2
 
 
+@example_of("docs/ops.md")
+def test_sparse_attention_and_the_bert_layer_learn(page, on_ranks):
+    for losses in on_ranks(page, lambda names: names["losses"]):
+        assert len(losses) == 5 and losses[-1] < losses[0] / 2
+
+
 @example_of("docs/config.md")
 def test_a_loaded_config_is_copied_and_starts_an_engine(page, on_ranks):
     def look(names):

@@ -35,3 +35,18 @@ def test_a_builder_agrees_with_the_table_whatever_its_variable_says(name, op, mo
     assert not builder.is_compatible()
     with pytest.raises(mylib.BuildError, match=rf"{op} needs torch 2\.\d+ or newer \(this is 2.1"):
         builder.load()
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("TransformerBuilder", "DeepSpeedTransformerLayer"),
+        ("StochasticTransformerBuilder", "DeepSpeedTransformerLayer"),
+        ("SparseAttnBuilder", "SparseSelfAttention"),
+        ("EvoformerAttnBuilder", "DS4Sci_EvoformerAttention"),
+        ("RandomLTDBuilder", "token_gather"),
+        ("SpatialInferenceBuilder", "nhwc_bias_add_bias_add"),
+    ],
+)
+def test_a_builder_loads_the_module_of_its_op(name, entry):
+    assert callable(getattr(getattr(mylib.ops.op_builder, name)().load(), entry))
