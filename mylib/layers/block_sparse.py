@@ -108,13 +108,13 @@ class _Runs:
 
     def read(self, whole: Tensor) -> Tensor:
         runs = self._in_runs(whole).index_select(1, self.numbers.flatten())
-        return runs.unflatten(1, self.numbers.shape).flatten(2, 3)
+        return torch.unflatten(runs, 1, self.numbers.shape).flatten(2, 3)
 
     def add_to(self, whole: Tensor, part: Tensor) -> None:
         self._in_runs(whole).index_add_(1, self.numbers.flatten(), self._in_runs(part))
 
     def _in_runs(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (-1, self.size)).flatten(1, 2)
+        return torch.unflatten(tensor, 2, (-1, self.size)).flatten(1, 2)
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ class _TokenDropper(ForwardWrapper):
         if not self.module.training:
             return self.forward(*args, **kwargs)
         names, batch_first = self.argument_names, self._batch_first
-        hidden = args[0] if args else kwargs.get(names[0])
+        hidden = args[0] if args else kwargs[names[0]]
         token_sampling.check_activations(hidden, batch_first)
         batch, length = hidden.shape[:2] if batch_first else hidden.shape[1::-1]
         if (kept := self._scheduler.get_current_seq()) >= length:

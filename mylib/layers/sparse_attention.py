@@ -1,5 +1,6 @@
 """Self-attention over the blocks that a sparsity config keeps, alone and with BERT's weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from mylib.layers.checks import (
     check_shape,
 )
 from mylib.layers.sparsity import FixedSparsityConfig, SparsityConfig
+from mylib.torch_versions import never_compiled
 
 _OP = "SparseSelfAttention"
 _DEFAULT_MAX_LENGTH = 2048
@@ -76,7 +78,8 @@ class SparseSelfAttention(nn.Module):
             for name, (mask, mode) in masks.items()
             if mask is not None
         ]
-        return self._attention_for(query.shape[2], query.device)(query, key, value, biases)
+        attention: BlockSparseAttention = self._attention_for(query.shape[2], query.device)
+        return attention(query, key, value, biases)
 
     def get_layout(self, L: int) -> Tensor:
         """The layout that an input of this length uses."""
@@ -88,6 +91,7 @@ class SparseSelfAttention(nn.Module):
             )
         return self.master_layout[:, :blocks, :blocks]
 
+    @partial(never_compiled, reason="The tiles depend on the layout's values.")
     def _attention_for(self, length: int, device: torch.device) -> BlockSparseAttention:
         layout = self.get_layout(length)
         if self._last is not None:

@@ -138,7 +138,7 @@ class VariableSparsityConfig(SparsityConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("num_random_blocks", least=0)
-        for size in self.local_window_blocks or [None]:
+        for size in self.local_window_blocks or [0]:
             check_count(type(self).__name__, "each of local_window_blocks", size)
         self._check_direction(self.attention, self.horizontal_global_attention)
         _spans(self.global_block_indices, self.global_block_end_indices)

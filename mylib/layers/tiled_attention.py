@@ -141,6 +141,6 @@ def _additive(bias: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _unfused_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.mT
     scores = scores.to(summing_dtype(scores.dtype)).add_(bias)
     return scores.softmax(-1).to(value.dtype) @ value
