@@ -40,6 +40,8 @@ TEMPLATES = {
     "{{ '<think>' + m.reasoning_content | default('') + '</think>' }}{% endif %}"
     "{{ m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
+    # Prompts with empty reasoning, which finished turns lack.
+    "no_thinking": CHATML.replace("assistant\\n", "assistant\\n<think></think>"),
     # Closes a finished chat with EOS.
     "phi3": "{% for m in messages %}{{ '<h>' + m.role + '\\n' + m.content + '<eot>\\n' }}"
     "{% endfor %}{{ '<h>assistant\\n' if add_generation_prompt else eos_token }}",
@@ -57,6 +59,7 @@ ANSWERS = {
     "gemma": ("{}", "<eot>"),
     "mistral": (" {}", "</s>"),
     "qwen3": ("<think></think>{}", "<|im_end|>"),
+    "no_thinking": ("{}", "<|im_end|>"),
     "phi3": ("{}", "<eot>"),
     "spaced": ("{}", "</s>"),
     "endless": ("{}", "</s>"),
@@ -135,7 +138,7 @@ def test_each_answer_follows_its_generation_prompt(make, family, maker):
     assert examples.targets.tolist() == [trained.sum() for _, trained in examples]
     assert examples.prompt_length(0) == len(prompt_for(turns[:1], tokenizer))
     each_turn_alone = [0, 0, 0, 1, 1, 1, 2]
-    groups = dict.fromkeys(["qwen3", "spaced", "endless"], each_turn_alone)
+    groups = dict.fromkeys(["qwen3", "no_thinking", "spaced", "endless"], each_turn_alone)
     groups["mistral"] = [0, 1, 1, 1, 2]
     if (
         maker is byte_level

@@ -125,7 +125,8 @@ class ExampleWriter(ExitStack):
     def add_group(self, examples: list[tuple[list[int], bytearray]]) -> None:
         for tokens, trained in examples:
             entry = array("q", [len(tokens), trained.count(1), self.group_count])
-            for file, part in zip(self._files, (array("i", tokens), trained, entry), strict=True):
+            parts = array("i", tokens).tobytes(), bytes(trained), entry.tobytes()
+            for file, part in zip(self._files, parts, strict=True):
                 file.write(part)
                 self.hash.update(part)
         self.group_count += 1

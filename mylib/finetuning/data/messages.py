@@ -138,7 +138,7 @@ def _message(given: Mapping[str, Any], which: str) -> Message:
         calls, content = content, ""
     if content is None and not calls:
         raise BadRow(f"has no content in {which}. Add some, or remove the message.")
-    message = {"role": role, "content": _content(content, role, which)}
+    message: Message = {"role": role, "content": _content(content, role, which)}
     if calls and (calls := _objects(calls, f"the tool calls of {which}")):
         message["tool_calls"] = [_tool_call(call, which) for call in calls]
     weight = fields.pop("weight", 1)

@@ -5,6 +5,7 @@ So no answer is looked for in the rendered chat. For each one, the chat is rende
 generation would be, and then through it. What the second text adds is what the model must write.
 """
 
+import re
 from typing import Any, NamedTuple
 
 from mylib.errors import DataError
@@ -33,6 +34,8 @@ _BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}
 _MARK = "mylib7mark7text"
 _TRIAL = Row("a trial chat of plain user and assistant turns", [])
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# A prompt may end with this to tell the model not to reason, though no finished turn has it.
+_EMPTY_REASONING = re.compile(r"(<think>\s*</think>|<\|channel>thought\s*<channel\|>)\s*$")
 _OTHER_TEMPLATE = "pass a chat_template that suits the data"
 
 
@@ -170,6 +173,8 @@ class Template:
         [prompt] = self._render([marked], row, is_prompt=True)
         [whole] = self._render([[*marked, answer]], row, is_prompt=False)
         header, rest = _after_mark(prompt), _after_mark(whole)
+        if not any(map(answer.get, _REASONING_KEYS)) and "</think>" not in answer["content"]:
+            header = _EMPTY_REASONING.sub("", header)
         shared = _shared_length(header, rest)
         if _MARK not in prompt or _MARK not in whole or header[shared:].strip():
             raise DataError(
