@@ -8,6 +8,7 @@ some=(
     'tests/engine/test_bit_widths.py::test_every_layout_gives_the_same_bits[adamw-8-24]'
     tests/engine/test_whole_matrices.py::test_in_16_bits
     tests/engine/test_frozen_weights.py::test_a_matrix_that_thaws_trains_from_its_rounded_values_and_resumes
+    tests/engine/test_replicas.py::test_{every_stage_and_placement_gives_torchs_weights_on_every_replica,an_overflow_on_one_replica_skips_the_step_on_all}
     tests/activations/test_memory.py
     tests/activations/test_parity.py::test_{dropout,16_bits,autocast}
     tests/sequence/test_parity.py::test_{every_stage,with_every_switch}

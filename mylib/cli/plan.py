@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-memory", metavar="SIZE", help="of one host")
     add("--disk", metavar="SIZE", help="of one host, for NVMe offload; 0 for none")
     add("--ranks-per-host", type=int, metavar="N", help="with --memory, 8 by default")
+    add("--machines", type=int, metavar="N", help="also choose the groups that send least")
+    add("--link-speed", metavar="SPEED", help="between machines; by default 25Gbit/s")
     add("--batch-size", type=int, metavar="N", help="samples in a micro-batch")
     add("--sequence-length", type=length, metavar="N", help="tokens in a sample, or `longest`")
     add("--activation-checkpointing", action="store_true", help="recompute blocks in backward")
@@ -55,6 +57,8 @@ def _show_plan(args: argparse.Namespace) -> int:
         host_memory=args.host_memory,
         disk=args.disk,
         ranks_per_host=args.ranks_per_host,
+        machines=args.machines,
+        link_speed=args.link_speed,
         batch_size=args.batch_size,
         sequence_length=args.sequence_length,
         activation_checkpointing=args.activation_checkpointing,

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from mylib.comm.world import Split
 
 # The first that is set counts: ours, torchrun's and `mylib run`'s, and srun's. mpirun has none.
@@ -72,6 +74,13 @@ def machine_id() -> bytes:
     with suppress(OSError):  # Machines that were made from one image may have one name.
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
     return hashlib.sha256(repr(facts).encode()).digest()[:16]
+
+
+def processor_name(device: torch.device) -> str:
+    """What decides which kernels torch runs there, and so how they round."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.backends.cpu.get_cpu_capability()} CPUs"
 
 
 def bytes_to_other_machines() -> int:

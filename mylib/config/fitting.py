@@ -1,32 +1,86 @@
-"""Making a model fit: the stage for "auto", and what to advise when memory is short.
+"""Making a model fit: the stage and the groups for "auto", and what to advise when memory is short.
 
 A lossy setting is only ever offered.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from mylib.config.fields import value_at
 from mylib.config.memory import Machine, ModelShape, Strategy, estimate
+from mylib.config.traffic import DEFAULT_LINK_SPEED, predict
+
+STAGE = "zero_optimization.stage"
+SHARD_RANKS = "zero_optimization.shard_ranks"
+HPZ = "zero_optimization.zero_hpz_partition_size"
 
 
 def choose_stage(shape: ModelShape, config: Any, ranks: int, machine: Machine) -> int:
     """The fastest stage that fits with the config's placement, or else the smallest, 3."""
     strategy = Strategy.of(config, ranks, gpu=machine.gpu)
-    if strategy.parameter_place != "device" or strategy.quantizes_frozen:
-        return 3
-    # Stage 1 moves no more bytes than stage 0, and splits the update between the ranks.
-    for stage in (1, 2):
-        if estimate(shape, replace(strategy, stage=stage), ranks).fits(machine):
-            return stage
-    return 3
+    return choose(shape, strategy, ranks, machine, [STAGE]).stage
 
 
-def next_step(config: Any, ranks: int, *, gpu: bool = True) -> str:
+def choose(
+    shape: ModelShape,
+    strategy: Strategy,
+    ranks: int,
+    machine: Machine,
+    keys: Collection[str],
+    link_speed: float = DEFAULT_LINK_SPEED,
+) -> Strategy:
+    """The fastest that fits and differs only in `keys`, or else the one that needs least memory."""
+    stages = [strategy.stage]
+    if STAGE in keys:
+        # Stage 1 moves no more bytes than stage 0, and splits the update between the ranks.
+        needs_3 = strategy.parameter_place != "device" or strategy.quantizes_frozen
+        stages = [3] if needs_3 else [1, 2, 3]
+    fitting = [
+        layout
+        for stage in stages
+        for layout in _layouts(replace(strategy, stage=stage), ranks, keys)
+        if estimate(shape, layout, ranks).fits(machine)
+    ]
+    if not fitting:
+        return replace(strategy, stage=stages[-1])
+    if (strategy.machine_ranks or ranks) >= ranks:
+        return fitting[0]  # With no slow link, the lowest stage is the fastest.
+    return min(fitting, key=lambda each: predict(shape, each, ranks, link_speed).seconds)
+
+
+def open_keys(config: Any, *, unset_too: bool) -> list[str]:
+    """Those of `shard_ranks` and hpZ that the config leaves to be chosen."""
+    open_values = ("auto", None) if unset_too else ("auto",)
+    return [key for key in (SHARD_RANKS, HPZ) if config.value(key) in open_values]
+
+
+def settings_of(strategy: Strategy, keys: Collection[str]) -> dict[str, int | None]:
+    """What `choose` has made of `keys`, for `Config.updated`."""
+    hpz_ranks = strategy.hpz_ranks if strategy.hpz_ranks > 1 else None
+    values = {STAGE: strategy.stage, SHARD_RANKS: strategy.shard_ranks, HPZ: hpz_ranks}
+    return {key: values[key] for key in keys}
+
+
+def _layouts(strategy: Strategy, ranks: int, keys: Collection[str]) -> Iterator[Strategy]:
+    """Each exact way to divide the state between whole machines, the plainest first."""
+    each = strategy.machine_ranks or ranks
+    sizes = [strategy.shard_ranks]
+    if SHARD_RANKS in keys and strategy.stage and ranks % each == 0:
+        sizes += [size for size in range(each, ranks, each) if ranks % size == 0]
+    for size in sizes:
+        yield (grouped := replace(strategy, shard_ranks=size))
+        with_copy = replace(grouped, hpz_ranks=each)
+        if HPZ in keys and ranks % each == 0 and with_copy.keeps_secondary_copy(ranks):
+            yield with_copy
+
+
+def next_step(
+    config: Any, ranks: int, *, gpu: bool = True, machine_ranks: int | None = None
+) -> str:
     """What to try after running out of memory."""
-    strategy = Strategy.of(config, ranks)
+    strategy = Strategy.of(config, ranks, machine_ranks=machine_ranks)
     _, keys = with_fewer_bits(strategy)
     offer = f" You can also set {keys}." if keys else ""
     values = config if isinstance(config, Mapping) else config.to_dict()
@@ -44,6 +98,10 @@ def next_step(config: Any, ranks: int, *, gpu: bool = True) -> str:
 
 def next_saving(strategy: Strategy, ranks: int, gpu: bool) -> str:
     """The cheapest exact way to need less memory."""
+    if strategy.keeps_secondary_copy(ranks):
+        return f"Remove {HPZ}, which keeps a second copy of the weights."
+    if strategy.stage == 3 and strategy.sharded_over(ranks) < ranks:
+        return f"Raise or remove {SHARD_RANKS}, to divide the state between more ranks."
     if ranks > 1 and strategy.stage < 3:
         sharded = ("optimizer's state", "gradients", "weights")[strategy.stage]
         return f"Set zero_optimization.stage to {strategy.stage + 1}, to shard the {sharded}."

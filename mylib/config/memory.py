@@ -5,7 +5,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ _TILES_IN_FLIGHT = 4
 # By master_weight_bits: what a master weight takes beside its 16-bit weight.
 MASTER_BYTES = {32: 4, 24: 1, 16: 0}
 
-_FP32 = 4
+FP32 = 4
 _ENCODED = 34 / 32  # Bytes for an element in a block of the codec.
 _PACKED = 0.5
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -108,24 +108,41 @@ def typical_proportions(parameters: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Strategy:
-    """The few settings of a config that decide memory."""
+    """The few settings of a config that decide memory and traffic."""
 
     stage: int = 0
     optimizer_place: Place = "device"
     parameter_place: Place = "device"
-    width: int = _FP32
+    width: int = FP32
     """Bytes in an element of the compute dtype."""
     moments: int = 2
     accumulation: int = 1
     bucket: int = 500_000_000
     prefetch: int = 50_000_000
     gpu: bool = True
-    gpu_reduction_width: int = _FP32
+    gpu_reduction_width: int = FP32
     state_bits: int = 32
     master_bits: int = 32
     quantizes_frozen: bool = False
     can_compact_state: bool = True
     can_compact_masters: bool = True
+    shard_ranks: int | None = None
+    hpz_ranks: int = 1
+    quantizes_weights: bool = False
+    quantizes_gradients: bool = False
+    machine_ranks: int | None = field(default=None, compare=False)
+    """The ranks of one machine. With None, all are on one."""
+
+    def sharded_over(self, ranks: int) -> int:
+        return min(self.shard_ranks or ranks, ranks) if self.stage else ranks
+
+    def keeps_secondary_copy(self, ranks: int) -> bool:
+        return self.stage == 3 and 1 < self.hpz_ranks < self.sharded_over(ranks)
+
+    def first_hop_ranks(self, ranks: int) -> int:
+        """Those of a machine, if a quantized collective has another hop between machines."""
+        each = self.machine_ranks or ranks
+        return each if each < self.sharded_over(ranks) else 1
 
     @property
     def weights_place(self) -> Place:
@@ -134,12 +151,12 @@ class Strategy:
     @property
     def state_width(self) -> float:
         """Of all the moments of one element."""
-        return self.moments * (_ENCODED if self.state_bits == 8 else _FP32)
+        return self.moments * (_ENCODED if self.state_bits == 8 else FP32)
 
     @property
     def summed_width(self) -> int:
         """Of the whole gradients of stages 0 and 1, which are fp32 under accumulation."""
-        return _FP32 if self.stage < 2 and self.accumulation > 1 else self.width
+        return FP32 if self.stage < 2 and self.accumulation > 1 else self.width
 
     @property
     def reduction_width(self) -> int:
@@ -147,7 +164,9 @@ class Strategy:
         return self.gpu_reduction_width if self.gpu else self.summed_width
 
     @classmethod
-    def of(cls, config: Any, ranks: int = 1, *, gpu: bool = True) -> "Strategy":
+    def of(
+        cls, config: Any, ranks: int = 1, *, gpu: bool = True, machine_ranks: int | None = None
+    ) -> "Strategy":
         """From a config or its dict. What is still "auto" counts as its default."""
         values = config if isinstance(config, Mapping) else config.to_dict()
 
@@ -162,11 +181,12 @@ class Strategy:
         implied = max(1, total // (micro * ranks)) if micro else 1
         optimizer = read("optimizer.type", "adam").lower()
         is_compactable = optimizer in _COMPACTABLE and not read("optimizer.params.amsgrad", False)
+        shard_ranks = read("zero_optimization.shard_ranks", None)
         return cls(
             stage=int(read("zero_optimization.stage", 0)),
             optimizer_place=place("offload_optimizer"),
             parameter_place=place("offload_param"),
-            width=2 if read("bf16.enabled", False) or read("fp16.enabled", False) else _FP32,
+            width=2 if read("bf16.enabled", False) or read("fp16.enabled", False) else FP32,
             moments=_MOMENTS.get(optimizer, 2),
             accumulation=int(read("gradient_accumulation_steps", implied)),
             bucket=int(read("zero_optimization.reduce_bucket_size", cls.bucket)),
@@ -175,12 +195,17 @@ class Strategy:
                 int(read("zero_optimization.stage3_max_live_parameters", 10**9)),
             ),
             gpu=gpu,
-            gpu_reduction_width=2 if "16" in read("communication_data_type", "") else _FP32,
+            gpu_reduction_width=2 if "16" in read("communication_data_type", "") else FP32,
             state_bits=read("zero_optimization.optimizer_state_bits", 32),
             master_bits=read("zero_optimization.master_weight_bits", 32),
             quantizes_frozen=read("zero_optimization.zero_quantized_nontrainable_weights", False),
             can_compact_state=is_compactable,
             can_compact_masters=is_compactable and read("bf16.enabled", False),
+            shard_ranks=machine_ranks if shard_ranks == "machine" else shard_ranks,
+            hpz_ranks=read("zero_optimization.zero_hpz_partition_size", 1),
+            quantizes_weights=read("zero_optimization.zero_quantized_weights", False),
+            quantizes_gradients=read("zero_optimization.zero_quantized_gradients", False),
+            machine_ranks=machine_ranks,
         )
 
 
@@ -241,8 +266,17 @@ class Estimate:
 
 
 def estimate(shape: ModelShape, strategy: Strategy, ranks: int) -> Estimate:
+    ranks = strategy.sharded_over(ranks)
     parts = (*_model_state(shape, strategy, ranks), *_extras(shape, strategy, ranks))
     return Estimate(tuple(part for part in parts if part.bytes))
+
+
+def gathered_bytes(shape: ModelShape, strategy: Strategy) -> int:
+    """Of all the blocks' weights, as stage 3 sends them."""
+    unpacked = max(shape.parameters - shape.root - shape.packed, 0)
+    frozen = max(unpacked - shape.trainable, 0) * strategy.quantizes_frozen
+    encoded = unpacked if strategy.quantizes_weights else frozen
+    return int((unpacked - encoded) * strategy.width + encoded * _ENCODED + shape.packed * _PACKED)
 
 
 def _share(elements: int, ranks: int, sharded: bool = True) -> int:
@@ -261,7 +295,7 @@ def _model_state(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[
     yield Part("gradients", _gradients_place(strategy), gradients * width)
     # In fp32 the weights are their own master copy, unless the two live apart.
     places = {weights_place, strategy.optimizer_place}
-    master = width < _FP32 or (len(places) > 1 and (strategy.gpu or "disk" in places))
+    master = width < FP32 or (len(places) > 1 and (strategy.gpu or "disk" in places))
     updated = _share(shape.trainable, ranks, stage >= 1)
     optimizer_width = strategy.state_width + master * MASTER_BYTES[strategy.master_bits]
     yield Part("optimizer", strategy.optimizer_place, int(updated * optimizer_width))
@@ -279,7 +313,7 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         # Buckets don't span units.
         bucket = min(bucket, _share(shape.block * shape.trainable, shape.parameters) or bucket)
     if strategy.accumulation > 1:
-        widened = _share(shape.trainable, ranks, stage >= 2) * (_FP32 - width)
+        widened = _share(shape.trainable, ranks, stage >= 2) * (FP32 - width)
         yield Part("fp32 accumulation", _gradients_place(strategy), widened, extra=True)
 
     in_flight = _reduction_bytes(shape, strategy, ranks, bucket)
@@ -288,7 +322,7 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         trained_block = _share(shape.block * shape.trainable, shape.parameters)
         largest = min(shape.largest, GPU_BUCKET)
         leaving = max(trained_block * (stage == 3), largest + (_BUCKETS_IN_FLIGHT - 1) * bucket)
-        sums = _FP32 if strategy.accumulation > 1 else width
+        sums = FP32 if strategy.accumulation > 1 else width
         yield Part("download buffers", "device", _share(leaving, ranks) * sums, extra=True)
     if strategy.optimizer_place == "disk":
         tile = min(_TILE, _share(max(bucket, shape.largest), ranks, stage >= 1))
@@ -300,6 +334,12 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         packed = (gathered - shape.root) * shape.packed // max(1, shape.parameters - shape.root)
         nbytes = (gathered - packed) * width + int(packed * _PACKED)
         yield Part("gathered units", "device", nbytes, extra=True)
+    if strategy.keeps_secondary_copy(ranks):
+        nbytes = gathered_bytes(shape, strategy) // strategy.hpz_ranks
+        yield Part("secondary copy", "device", nbytes, extra=True)
+    if stage == 3 and strategy.quantizes_gradients and ranks > 1:
+        nbytes = int(shape.trainable / strategy.first_hop_ranks(ranks) * _ENCODED)
+        yield Part("error feedback", "device", nbytes, extra=True)
     yield Part("4-bit scales", "device", shape.scales, extra=True)
 
     # Autograd's gradients wait for the rest of their bucket or, in stage 3, of their unit.

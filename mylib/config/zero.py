@@ -55,8 +55,8 @@ class Zero(Block):
     shard_ranks: PositiveInt | Literal["machine"] | None = key(
         None,
         "Shards within groups of this many ranks, each of which holds a whole copy of the state. "
-        '`"machine"` is each machine\'s ranks, and `"auto"` the fewest machines that the model '
-        "fits. By default all ranks share one copy.",
+        '`"machine"` is each machine\'s ranks, and `"auto"` picks the groups that send least and '
+        "fit. By default all ranks share one copy.",
     )
     optimizer_state_bits: Literal[32, 8] = key(
         32, "With 8, the moments of AdamW, Lion or Muon take a quarter of the memory. It is lossy."

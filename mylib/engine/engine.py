@@ -378,7 +378,8 @@ class Engine(nn.Module):
                 or "out of memory" in text
                 or "can't allocate" in text
             ):
-                advice = next_step(config, self.topology.shard.size, gpu=self.device.type != "cpu")
+                gpu, each = self.device.type != "cpu", self.topology.machines.ranks_each
+                advice = next_step(config, self.group.size, gpu=gpu, machine_ranks=each)
                 error.args = (f"{text}\n{advice}",)
             raise
 

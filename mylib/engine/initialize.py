@@ -1,11 +1,11 @@
 """`initialize`, with DeepSpeed's arguments and its four results."""
 
 import argparse
+import json
 import logging
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mylib.comm import Topology, current_topology, init_distributed
+from mylib.comm.machines import processor_name
 from mylib.config import Config, InvalidConfig, Problem, ResolvedConfig, Source, fitting, memory
 from mylib.engine.deepspeed import DeepSpeedEngine, shard_dataset
 from mylib.engine.engine import Engine
@@ -76,8 +77,8 @@ def initialize(
 def resolve_config(model: nn.Module, config: Config) -> ResolvedConfig:
     """The config for this model on these ranks, with its harmless keys reported. A collective."""
     topology = current_topology()
-    if "zero_optimization.stage" in config.autos():
-        config = config.updated({"zero_optimization.stage": _choose_stage(model, config, topology)})
+    if {fitting.STAGE, fitting.SHARD_RANKS, fitting.HPZ}.intersection(config.autos()):
+        config = config.updated(_choose_layout(model, config, topology))
     resolved = config.resolve(topology.world.size)
     if resolved.checkpoint.use_node_local_storage:
         _check_one_machine(topology)
@@ -126,18 +127,27 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
     return first
 
 
-def _choose_stage(model: nn.Module, config: Config, topology: Topology) -> int:
-    device, ranks = topology.device, topology.shard.size
+def _choose_layout(model: nn.Module, config: Config, topology: Topology) -> dict[str, int | None]:
+    """The values for "auto". An "auto" stage also opens the choice of groups, if none is given."""
+    world, device, each = topology.world, topology.device, topology.machines.ranks_each
     on_gpu = device.type == "cuda"
     device_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
-    machine = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
+    here = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
+    ours = [processor_name(device), here.device, here.host, here.disk]
+    answers = world.exchange("the choice of a stage", json.dumps(ours).encode())
+    names, devices, hosts, disks = zip(*map(json.loads, answers), strict=True)
+    # Machines may differ. The state must fit the smallest, and replicas must round alike.
+    machine = memory.Machine(min(devices), min(hosts), min(disks), gpu=on_gpu)
+    keys = [fitting.STAGE] if fitting.STAGE in config.autos() else []
+    keys += fitting.open_keys(config, unset_too=bool(keys))
+    choosable = [key for key in keys if key != fitting.SHARD_RANKS or len(set(names)) == 1]
     shape = memory.ModelShape.of_module(model)
-    stage = fitting.choose_stage(shape, config, ranks, machine)
-    strategy = replace(memory.Strategy.of(config, ranks, gpu=on_gpu), stage=stage)
-    if topology.world.rank == 0 and (offer := fitting.lossy_offer(shape, strategy, ranks, machine)):
+    given = memory.Strategy.of(config, world.size, gpu=on_gpu, machine_ranks=each)
+    strategy = fitting.choose(shape, given, world.size, machine, choosable)
+    is_last_resort = world.rank == 0 and fitting.STAGE in keys
+    if is_last_resort and (offer := fitting.lossy_offer(shape, strategy, world.size, machine)):
         _log.warning("Even in stage 3 this model may leave too little memory to train. %s", offer)
-    # Machines may differ, and the stage must fit the smallest.
-    return max(topology.world.exchange("the choice of a stage", bytes([stage])))[0]
+    return fitting.settings_of(strategy, keys)
 
 
 def _check_one_machine(topology: Topology) -> None:

@@ -2,17 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from mylib.config import Config, Source
-from mylib.config.fitting import with_fewer_bits
+from mylib.config import Config, InvalidConfig, Source, fitting
 from mylib.config.memory import Machine, ModelShape, Place, Strategy, estimate
-from mylib.config.resolving import BATCH_KEYS
+from mylib.config.resolving import BATCH_KEYS, check_shard_ranks
+from mylib.config.traffic import DEFAULT_LINK_SPEED, parse_speed, predict
 from mylib.environment.host.machine import read_host
 from mylib.errors import ConfigError
 from mylib.planner.result import Option, Plan
@@ -54,6 +54,8 @@ def plan(
     host_memory: Size | None = None,
     disk: Size | None = None,
     ranks_per_host: int | None = None,
+    machines: int | None = None,
+    link_speed: str | None = None,
     batch: Any = None,
     batch_size: int | None = None,
     sequence_length: int | Literal["longest"] | None = None,
@@ -69,6 +71,9 @@ def plan(
     micro-batch as the model takes it, or for a text model from `sequence_length`, which may be
     "longest". `config` gives the precision, the optimizer, the accumulation and the `activations`
     switches: by default AdamW, in bf16 on a GPU.
+
+    With `machines`, or the `link_speed` between them, such as "100Gbit/s", it also chooses
+    `shard_ranks` and `zero_hpz_partition_size`, by the time that a step's communication takes.
     """
     length = None if sequence_length == "longest" else sequence_length
     if length != sequence_length and batch is not None:
@@ -76,6 +81,7 @@ def plan(
     for name, value in (
         ("ranks", ranks),
         ("ranks_per_host", ranks_per_host),
+        ("machines", machines),
         ("batch_size", batch_size),
         ("sequence_length", length),
     ):
@@ -85,8 +91,19 @@ def plan(
     device_bytes = _bytes("memory", memory) or min(
         filter(None, (g.memory for g in gpus)), default=0
     )
-    ranks = ranks or len(gpus) or 1
-    local_ranks = min(ranks, ranks_per_host or len(gpus) or (_GPUS_IN_A_HOST if memory else ranks))
+    usual = ranks_per_host or len(gpus) or (_GPUS_IN_A_HOST if memory else None)
+    if machines is None:
+        ranks = ranks or len(gpus) or 1
+        local_ranks = min(ranks, usual or ranks)
+    else:
+        ranks = ranks or machines * (usual or 1)
+        local_ranks = ranks_per_host or ranks // machines
+        if local_ranks * machines != ranks:
+            each = f"{ranks_per_host} ranks" if ranks_per_host else "equally many ranks"
+            raise ConfigError(
+                f"{machines} machines with {each} each don't make {ranks} ranks. Change machines "
+                "or ranks."
+            )
     machine = Machine.here(local_ranks, device_bytes)
     if memory is not None:
         host = _HOST_BYTES_PER_GPU_BYTE * machine.device
@@ -100,19 +117,27 @@ def plan(
     base = _base_config(config, batch_size or _samples_in(batch), machine.gpu)
     micro = _micro_batch(base, ranks)
     workload = Workload(batch, micro, length, activation_checkpointing)
-    strategy = Strategy.of(base, ranks, gpu=machine.gpu)
-    trials = _Trials(Describer(model, gpu=machine.gpu), strategy, ranks, machine)
+    strategy = Strategy.of(base, ranks, gpu=machine.gpu, machine_ranks=local_ranks)
+    if strategy.shard_ranks and (
+        odd := check_shard_ranks(strategy.shard_ranks, ranks, local_ranks)
+    ):
+        raise InvalidConfig(odd)
+    keys = fitting.open_keys(base, unset_too=machines is not None or link_speed is not None)
+    speed = DEFAULT_LINK_SPEED if link_speed is None else parse_speed(link_speed)
+    cluster = _Cluster(ranks, machine, speed, keys)
+    shows_link = local_ranks < ranks and bool(keys or machines or link_speed)
+    trials = _Trials(Describer(model, gpu=machine.gpu), strategy, cluster)
     if sequence_length == "longest":
         length, advice = trials.longest(base, workload)
         workload = replace(workload, sequence_length=length)
     subject = trials.describe(base, workload)
-    options = tuple(_options(subject.shape, strategy, ranks, machine))
-    best = next((option for option in options if option.fits), None)
+    options = tuple(cluster.options(subject.shape, strategy))
+    best = cluster.fastest(options)
     if sequence_length != "longest":
         advice = list(trials.cheapest_switches(base, workload, subject.shape))
-    notes = [subject.basis, *advice, *_lossy_offer(subject.shape, strategy, ranks, machine, best)]
+    notes = [subject.basis, *advice, *_lossy_offer(subject.shape, strategy, cluster, best)]
     if best is None:
-        notes.append(_remedy(subject.shape, strategy, machine))
+        notes.append(_remedy(subject.shape, strategy, cluster))
     return Plan(
         name=subject.name,
         shape=subject.shape,
@@ -121,9 +146,40 @@ def plan(
         options=tuple(sorted(options, key=_reading_order)),
         best=best,
         notes=tuple(notes),
-        settings=_config_for(base, best.strategy) if best else None,
+        settings=_config_for(base, best.strategy, keys) if best else None,
         sequence_length=length,
+        link_speed=speed if shows_link else None,
     )
+
+
+@dataclass(frozen=True)
+class _Cluster:
+    """The hardware, and which of the keys for groups of ranks are the planner's to choose."""
+
+    ranks: int
+    machine: Machine
+    link_speed: float
+    keys: Sequence[str]
+
+    def options(self, shape: ModelShape, base: Strategy) -> Iterator[Option]:
+        """Each stage and placement, in the groups that are fastest for it."""
+        ranks, machine = self.ranks, self.machine
+        for stage, optimizer, parameters in _CANDIDATES:
+            if machine.gpu or "host" not in (optimizer, parameters):
+                placed = replace(
+                    base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
+                )
+                strategy = fitting.choose(shape, placed, ranks, machine, self.keys, self.link_speed)
+                memory = estimate(shape, strategy, ranks)
+                traffic = predict(shape, strategy, ranks, self.link_speed)
+                yield Option(strategy, memory, traffic, memory.fits(machine))
+
+    def fastest(self, options: Iterable[Option]) -> Option | None:
+        """Of those that fit. Between machines, the link decides among those of equal offload."""
+        fits = [option for option in options if option.fits]
+        if not fits or not self.keys or (fits[0].strategy.machine_ranks or 0) >= self.ranks:
+            return fits[0] if fits else None
+        return min(fits, key=lambda option: (_offload_depth(option), option.traffic.seconds))
 
 
 @dataclass(frozen=True)
@@ -132,8 +188,7 @@ class _Trials:
 
     describe: Describer
     strategy: Strategy
-    ranks: int
-    machine: Machine
+    cluster: _Cluster
 
     def cheapest_switches(
         self, config: Config, workload: Workload, shape: ModelShape
@@ -188,8 +243,8 @@ class _Trials:
     def _splits(self, config: Config) -> Iterator[tuple[dict[str, Any], str]]:
         """Each larger `sequence_parallel_size` beside all the switches, and that in words."""
         *_, switches = (), *more_switches(config, self.describe.can_use)
-        for size in range(config.sequence_size() + 1, min(self.ranks, _LARGEST_GROUP) + 1):
-            if self.ranks % size == 0 and self.describe.can_split(size):
+        for size in range(config.sequence_size() + 1, min(self.cluster.ranks, _LARGEST_GROUP) + 1):
+            if self.cluster.ranks % size == 0 and self.describe.can_split(size):
                 changes = dict.fromkeys(switches, True) | {"sequence_parallel_size": size}
                 yield changes, in_words((*switches, f"a sequence_parallel_size of {size}"))
 
@@ -203,14 +258,13 @@ class _Trials:
             if subject.shape.activations is None:
                 raise ConfigError(f"Can't find the longest sequence. {subject.basis}")
             strategies = (replace(self.strategy, stage=stage) for stage in stages)
-            estimates = (estimate(subject.shape, each, self.ranks) for each in strategies)
-            return min(fullness(each, self.machine) for each in estimates)
+            estimates = (estimate(subject.shape, each, self.cluster.ranks) for each in strategies)
+            return min(fullness(each, self.cluster.machine) for each in estimates)
 
         return longest_length(fullness_at)
 
     def _best(self, shape: ModelShape) -> Option | None:
-        options = _options(shape, self.strategy, self.ranks, self.machine)
-        return next((option for option in options if option.fits), None)
+        return self.cluster.fastest(self.cluster.options(shape, self.strategy))
 
 
 def _offload_depth(option: Option | None) -> tuple[float, ...]:
@@ -262,47 +316,25 @@ def _micro_batch(config: Config, ranks: int) -> int:
     return Config.load(sizes).resolve(ranks).train_micro_batch_size_per_gpu
 
 
-def _options(shape: ModelShape, base: Strategy, ranks: int, machine: Machine) -> Iterator[Option]:
-    for stage, optimizer, parameters in _CANDIDATES:
-        if machine.gpu or "host" not in (optimizer, parameters):
-            strategy = replace(
-                base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
-            )
-            memory = estimate(shape, strategy, ranks)
-            yield Option(strategy, memory, bytes_sent(shape, strategy, ranks), memory.fits(machine))
-
-
 def _reading_order(option: Option) -> tuple[int, int, int]:
     strategy, depth = option.strategy, ("device", "host", "disk").index
     return depth(strategy.optimizer_place), depth(strategy.parameter_place), strategy.stage
 
 
-def bytes_sent(shape: ModelShape, strategy: Strategy, ranks: int) -> int:
-    """What one rank sends to the others in an optimizer step."""
-    width, passes = strategy.width, strategy.accumulation
-    reduced = shape.trainable * strategy.reduction_width * (passes if strategy.stage >= 2 else 1)
-    if strategy.stage == 3:
-        # The blocks are gathered for forward and again for backward, the root once in a step.
-        gathered = (shape.root + 2 * passes * (shape.parameters - shape.root)) * width
-    else:
-        # Stage 0 gathers the summed gradients in place of the weights.
-        gathered = shape.trainable * (width if strategy.stage else strategy.summed_width)
-    return (reduced + gathered) * (ranks - 1) // ranks
-
-
 def _lossy_offer(
-    shape: ModelShape, strategy: Strategy, ranks: int, machine: Machine, best: Option | None
+    shape: ModelShape, strategy: Strategy, cluster: _Cluster, best: Option | None
 ) -> Iterator[str]:
     """Where fewer bits would make the model fit at all, or with less offload."""
-    compact, keys = with_fewer_bits(strategy, shape)
-    option = next((each for each in _options(shape, compact, ranks, machine) if each.fits), None)
+    compact, keys = fitting.with_fewer_bits(strategy, shape)
+    option = cluster.fastest(cluster.options(shape, compact))
     if option and (best is None or _reading_order(option)[:2] < _reading_order(best)[:2]):
         yield f"It would fit in {option.label} if you set {keys}."
 
 
-def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:
+def _remedy(shape: ModelShape, strategy: Strategy, cluster: _Cluster) -> str:
     for ranks in (2**power for power in range(_MOST_RANKS.bit_length())):
-        if option := next((o for o in _options(shape, strategy, ranks, machine) if o.fits), None):
+        larger = replace(cluster, ranks=ranks)
+        if option := larger.fastest(larger.options(shape, strategy)):
             return f"Nothing fits. {ranks} such ranks would, with {option.label}."
     return (
         "Nothing fits on any number of such ranks: the activations and the gathered units aren't "
@@ -311,8 +343,8 @@ def _remedy(shape: ModelShape, strategy: Strategy, machine: Machine) -> str:
     )
 
 
-def _config_for(base: Config, strategy: Strategy) -> dict[str, Any]:
-    changes: dict[str, Any] = {"zero_optimization.stage": strategy.stage}
+def _config_for(base: Config, strategy: Strategy, keys: Sequence[str]) -> dict[str, Any]:
+    changes: dict[str, Any] = fitting.settings_of(strategy, [fitting.STAGE, *keys])
     for name, place in (
         ("offload_optimizer", strategy.optimizer_place),
         ("offload_param", strategy.parameter_place),

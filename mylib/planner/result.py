@@ -9,10 +9,12 @@ from html import escape
 from typing import Any
 
 from mylib.config.memory import PLACES, Estimate, Machine, ModelShape, Part, Place, Strategy
+from mylib.config.traffic import Traffic
 from mylib.errors import ConfigError
 from mylib.tracking.redact import redact
 
 _COLUMNS = ("state", "extras", "activations", "device", "host", "disk", "sent/step")
+_LINK_COLUMNS = ("link/step", "seconds")
 _KINDS = {  # A character for the terminal, and a colour that colour-blind readers can tell apart.
     "weights": ("w", "#0072b2"),
     "gradients": ("g", "#56b4e9"),
@@ -29,15 +31,23 @@ class Option:
 
     strategy: Strategy
     memory: Estimate
-    bytes_sent: int
-    """By one rank to the others, in an optimizer step."""
+    traffic: Traffic
+    """In an optimizer step."""
     fits: bool
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.traffic.sent
 
     @property
     def label(self) -> str:
         optimizer, weights = self.strategy.optimizer_place, self.strategy.parameter_place
         offloaded = "all" if weights != "device" else "optimizer"
         suffix = f", {offloaded} on {optimizer}" if optimizer != "device" else ""
+        if self.strategy.stage and self.strategy.shard_ranks:
+            suffix += f", in groups of {self.strategy.shard_ranks}"
+        if self.strategy.stage == 3 and self.strategy.hpz_ranks > 1:
+            suffix += f", hpZ {self.strategy.hpz_ranks}"
         return f"stage {self.strategy.stage}{suffix}"
 
     def to_dict(self) -> dict[str, Any]:
@@ -48,7 +58,10 @@ class Option:
             "model_state": self.memory.model_state,
             **{place: self.memory.total(place) for place in PLACES},
             "parts": [asdict(part) for part in self.memory.parts],
+            "shard_ranks": self.strategy.shard_ranks,
+            "hpz_ranks": self.strategy.hpz_ranks,
             "bytes_sent": self.bytes_sent,
+            "traffic": asdict(self.traffic),
             "fits": self.fits,
         }
 
@@ -68,6 +81,8 @@ class Plan:
     settings: dict[str, Any] | None
     sequence_length: int | None = None
     """The one that was given, or the longest that fits if that was asked for."""
+    link_speed: float | None = None
+    """Between machines, in bytes a second, if the plan is for several."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -83,6 +98,7 @@ class Plan:
             "ranks": self.ranks,
             "sequence_length": self.sequence_length,
             "machine": asdict(self.machine),
+            "link_speed": self.link_speed,
             "options": [option.to_dict() for option in self.options],
             "notes": list(self.notes),
             "config": deepcopy(self.settings),
@@ -97,14 +113,15 @@ class Plan:
 
 def _as_text(plan: Plan) -> str:
     unit, divisor = _unit(plan)
+    columns = _columns(plan)
     left = max(len(option.label) for option in plan.options)
 
     def row(label: str, cells: list[str] | tuple[str, ...], verdict: str = "") -> str:
-        padded = (cell.rjust(max(7, len(head))) for cell, head in zip(cells, _COLUMNS, strict=True))
+        padded = (cell.rjust(max(7, len(head))) for cell, head in zip(cells, columns, strict=True))
         return " ".join([label.ljust(left), *padded, verdict]).rstrip()
 
-    lines = [*_heading(plan), "", row(f"{unit} per rank", _COLUMNS)]
-    lines += [row(o.label, _cells(o, divisor), _verdict(plan, o)) for o in plan.options]
+    lines = [*_heading(plan), "", row(f"{unit} per rank", columns)]
+    lines += [row(o.label, _cells(plan, o, divisor), _verdict(plan, o)) for o in plan.options]
     places = _places(plan)
     lines += ["", " " * left + "".join(f"  {p:<{_BAR_CHARACTERS + 2}}" for p in places).rstrip()]
     for option in plan.options:
@@ -118,12 +135,12 @@ def _as_text(plan: Plan) -> str:
 def _as_html(plan: Plan) -> str:
     unit, divisor = _unit(plan)
     places = _places(plan)
-    heads = (f"{unit} per rank", *_COLUMNS, "", *places)
+    heads = (f"{unit} per rank", *_columns(plan), "", *places)
     rows = ["".join(f"<th>{head}</th>" for head in heads)]
     for option in plan.options:
         label = f"<b>{option.label}</b>" if option is plan.best else option.label
         bars = (_svg_bar(_shares(plan, option, place), place) for place in places)
-        cells = (*_cells(option, divisor), _verdict(plan, option), *bars)
+        cells = (*_cells(plan, option, divisor), _verdict(plan, option), *bars)
         rows.append(
             f'<td style="text-align:left;white-space:nowrap">{label}</td>'
             + "".join(f'<td style="text-align:right">{cell}</td>' for cell in cells)
@@ -161,6 +178,11 @@ def _closing(plan: Plan, unit: str, divisor: int) -> Iterator[str]:
     ]
     yield "State is the weights, gradients and optimizer state that the ZeRO paper counts."
     yield f"mylib's extras in {shown.label} ({unit}): {', '.join(extras) or 'none'}."
+    if plan.link_speed:
+        yield (
+            f"link/step leaves each machine of {shown.strategy.machine_ranks} rank(s). Seconds are "
+            f"a step's communication at {plan.link_speed * 8 / 1e9:g} Gbit/s, with no overlap."
+        )
     yield from plan.notes
     if plan.best:
         yield f"The fastest that fits is {plan.best.label}:"
@@ -170,11 +192,17 @@ def _kind(part: Part) -> str:
     return part.name if part.name in _KINDS else "extras"
 
 
-def _cells(option: Option, divisor: int) -> list[str]:
+def _columns(plan: Plan) -> tuple[str, ...]:
+    return _COLUMNS + _LINK_COLUMNS * bool(plan.link_speed)
+
+
+def _cells(plan: Plan, option: Option, divisor: int) -> list[str]:
     memory = option.memory
     by_kind = (sum(p.bytes for p in memory.parts if _kind(p) == kind) for kind in _COLUMNS[1:3])
     sizes = (memory.model_state, *by_kind, *map(memory.total, PLACES), option.bytes_sent)
-    return [f"{size / divisor:,.1f}" if size else "-" for size in sizes]
+    cells = [f"{size / divisor:,.1f}" if size else "-" for size in sizes]
+    link = [f"{option.traffic.over_link / divisor:,.1f}", f"{option.traffic.seconds:,.2f}"]
+    return cells + link * bool(plan.link_speed)
 
 
 def _verdict(plan: Plan, option: Option) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mylib.comm.machines import processor_name
 from mylib.errors import MylibError
 from mylib.ops.dispatch import kernels_for
 from mylib.zero.params.bucket import Bucket
@@ -30,10 +31,8 @@ def check_same_arithmetic(state: ZeroState) -> None:
     device = topology.device if state.tiler.side is Place.DEVICE else torch.device("cpu")
     if state.binding.is_fused and kernels_for(device).name != "torch":
         ours = f"mylib's kernels for {device.type}"  # All their variants give the same bits.
-    elif device.type == "cuda":
-        ours = f"torch's kernels on {torch.cuda.get_device_name(device)}"
     else:
-        ours = f"torch's kernels for {torch.backends.cpu.get_cpu_capability()} CPUs"
+        ours = f"torch's kernels for {processor_name(device)}"
     answers = topology.world.exchange("the comparison of the machines", ours.encode())
     for rank, theirs in enumerate(answers):
         if theirs != answers[first := rank % topology.shard.size]:

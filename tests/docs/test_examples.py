@@ -21,7 +21,7 @@ from torch.utils.data import DistributedSampler, default_collate
 import mylib
 from tests import devices
 from tests.docs.pages import PAGES, blocks
-from tests.ranks import free_port
+from tests.ranks import free_port, pretend_machines
 from tests.storage import test_version_1 as sample
 
 _WITHOUT_EXAMPLE = {
@@ -114,6 +114,19 @@ def test_a_launch_gives_plain_torchs_weights(page):
         model, data, lambda batch: nn.functional.mse_loss(model(batch), batch), weight_decay=0
     )
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@example_of("docs/machines.md")
+def test_two_machines_send_each_other_one_models_gradients(page, ranks):
+    code = blocks(page)[0]
+
+    def run():
+        pretend_machines(1, 1)
+        names = run_here(code)
+        names["engine"].destroy()
+        return names["sent"]
+
+    assert ranks(2, run) == [4 * 4 * (64 * 64 + 64)] * 2
 
 
 @example_of("docs/profiles.md")
