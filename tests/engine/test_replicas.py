@@ -58,11 +58,13 @@ def test_every_stage_and_placement_gives_torchs_weights_on_every_replica(ranks, 
     check(ranks, [(job, stage, expected) for job, stage in jobs])
 
 
+@pytest.mark.thorough
 def test_three_replicas_of_one_rank_pad_what_they_divide(ranks):
     job = JOB.but(zero={"mics_shard_size": 1, "mics_hierarchical_params_gather": True})
     check(ranks, [(job, stage, job.reference(3)) for stage in (1, 3)], machines=(3,))
 
 
+@pytest.mark.thorough
 def test_every_way_of_updating_gives_torchs_weights(ranks):
     from tests.engine.test_whole_matrices import Preconditioned
 
@@ -71,6 +73,31 @@ def test_every_way_of_updating_gives_torchs_weights(ranks):
 
     jobs = [JOB.but(optimizer=each) for each in (lamb, rmsprop, Preconditioned)]
     check(ranks, [(job, 3, job.reference(4)) for job in jobs], tolerance=1e-5)
+
+
+@pytest.mark.thorough
+def test_two_groups_with_the_same_batches_give_the_bits_of_one(ranks, tmp_path):
+    """For the lossy settings, which plain torch has no answer for."""
+    from tests.engine import test_frozen_weights, test_whole_matrices
+    from tests.engine.test_bit_widths import BF16, with_bits
+    from tests.engine.test_placement import offloaded
+
+    compact = with_bits(LANGUAGE.but(config=BF16), 8, 24)
+    muon = with_bits(test_whole_matrices.job_with("Muon", config=BF16), 8, 16)
+    jobs = compact, offloaded(muon, tmp_path, "cpu", "nvme"), test_frozen_weights.JOB
+
+    def run():
+        pretend_machines(2, 2)
+        found = []
+        for job in jobs:
+            twice = job.but(
+                loss=lambda model, rank, micro, job=job: job.loss(model, rank % 2, micro)
+            )
+            found.append(twice.but(zero=job.zero | BY_MACHINE).train(3))
+        return found
+
+    for weights, expected in zip(ranks(4, run)[0], ranks(2, run)[0], strict=True):
+        assert_same(weights, expected, 0)
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_all(ranks):

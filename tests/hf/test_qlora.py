@@ -277,6 +277,21 @@ def test_shards_hold_what_transformers_loads_from_either_kind_of_file(
             assert_equal(logits, others)
 
 
+@pytest.mark.thorough
+def test_every_replica_reads_the_packed_weights_and_has_all_their_scales(ranks, tmp_path):
+    def run(shard_ranks):
+        model = mylib.hf.from_pretrained(tmp_path, quantization_config=four_bits())
+        config = zero(3, train_batch_size=4)
+        config["zero_optimization"]["shard_ranks"] = shard_ranks
+        engine, *_ = mylib.initialize(model=model.requires_grad_(False), config=config)
+        return engine(torch.arange(6).view(1, 6)).logits
+
+    save(ranks, llama, tmp_path)
+    expected = ranks(2, run, None)[0]
+    for logits in ranks(4, run, 2):
+        assert_equal(logits, expected)
+
+
 @pytest.mark.cpu
 def test_peft_trains_as_stock_a_rank_reads_its_share_and_stock_peft_loads_the_adapter(
     ranks, tmp_path

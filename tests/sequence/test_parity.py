@@ -34,6 +34,13 @@ def test_every_stage(ranks):
     check(ranks, job_for("Llama", *SWITCHES), STAGES)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("size", "shard_ranks"), [(2, 2), (4, 2)])
+def test_within_and_across_replicas(ranks, size, shard_ranks):
+    job = job_for("Llama").but(zero={"shard_ranks": shard_ranks}, steps=1)
+    check(ranks, job, [3], world=4, size=size)
+
+
 def test_a_model_whose_positions_skip_the_padding(ranks):
     def loss(model, replica, micro):
         return model(**batch(replica, 2 * micro + 1)).loss
