@@ -162,17 +162,7 @@ class _Cluster:
     keys: Sequence[str]
 
     def options(self, shape: ModelShape, base: Strategy) -> Iterator[Option]:
-        """Each stage and placement, in the groups that are fastest for it."""
-        ranks, machine = self.ranks, self.machine
-        for stage, optimizer, parameters in _CANDIDATES:
-            if machine.gpu or "host" not in (optimizer, parameters):
-                placed = replace(
-                    base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
-                )
-                strategy = fitting.choose(shape, placed, ranks, machine, self.keys, self.link_speed)
-                memory = estimate(shape, strategy, ranks)
-                traffic = predict(shape, strategy, ranks, self.link_speed)
-                yield Option(strategy, memory, traffic, memory.fits(machine))
+        return _options(shape, base, self.ranks, self.machine, self.keys, self.link_speed)
 
     def fastest(self, options: Iterable[Option]) -> Option | None:
         """Of those that fit. Between machines, the link decides among those of equal offload."""
@@ -316,6 +306,26 @@ def _micro_batch(config: Config, ranks: int) -> int:
     return Config.load(sizes).resolve(ranks).train_micro_batch_size_per_gpu
 
 
+def _options(
+    shape: ModelShape,
+    base: Strategy,
+    ranks: int,
+    machine: Machine,
+    keys: Sequence[str] = (),
+    link_speed: float = DEFAULT_LINK_SPEED,
+) -> Iterator[Option]:
+    """Each stage and placement, with the values of `keys` that are fastest for it."""
+    for stage, optimizer, parameters in _CANDIDATES:
+        if machine.gpu or "host" not in (optimizer, parameters):
+            placed = replace(
+                base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
+            )
+            strategy = fitting.choose(shape, placed, ranks, machine, keys, link_speed)
+            memory = estimate(shape, strategy, ranks)
+            traffic = predict(shape, strategy, ranks, link_speed)
+            yield Option(strategy, memory, traffic, memory.fits(machine))
+
+
 def _reading_order(option: Option) -> tuple[int, int, int]:
     strategy, depth = option.strategy, ("device", "host", "disk").index
     return depth(strategy.optimizer_place), depth(strategy.parameter_place), strategy.stage
@@ -343,7 +353,7 @@ def _remedy(shape: ModelShape, strategy: Strategy, cluster: _Cluster) -> str:
     )
 
 
-def _config_for(base: Config, strategy: Strategy, keys: Sequence[str]) -> dict[str, Any]:
+def _config_for(base: Config, strategy: Strategy, keys: Sequence[str] = ()) -> dict[str, Any]:
     changes: dict[str, Any] = fitting.settings_of(strategy, [fitting.STAGE, *keys])
     for name, place in (
         ("offload_optimizer", strategy.optimizer_place),

@@ -55,7 +55,7 @@ def test_the_predicted_bytes_between_machines_are_the_counted_ones(ranks):
     ("model", "config", "best"),
     [
         ("7B", {}, "stage 1, in groups of 8"),
-        ("15B", {}, "stage 3, in groups of 8"),
+        ("15B", {"gradient_accumulation_steps": 4}, "stage 3, in groups of 8"),
         ("70B", {}, "stage 3, hpZ 8"),
         ("120B", {}, "stage 3"),
         ("7B", {"zero_optimization": {"shard_ranks": 16}}, "stage 3, in groups of 16, hpZ 8"),
