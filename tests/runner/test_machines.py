@@ -88,6 +88,17 @@ def test_spark_gives_the_same_result_events_and_single_run(spark, store, new_run
     assert (run.info.run_id, run.info.status, steps) == (job.mlflow_run_id, "FINISHED", [1, 2, 3])
 
 
+def test_a_spark_table_gives_the_rows_to_fine_tune_on(spark, tmp_path):
+    from mylib.finetuning.data import read
+
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "NA"}]
+    table = spark.sql(
+        "SELECT array(struct('user' AS role, 'Hi' AS content), "
+        "struct('assistant' AS role, 'NA' AS content)) AS Messages"
+    )
+    assert [row.messages for row in read(table, folder=tmp_path)] == [chat]
+
+
 def test_a_failure_on_an_executor_names_its_rank_and_ends_the_other(spark):
     def train():
         import time
