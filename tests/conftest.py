@@ -30,7 +30,8 @@ HUGGING_FACE = ("transformers.trainer", "transformers.models.llama.modeling_llam
 
 @pytest.fixture(scope="session")
 def ranks(request):
-    folders = [Path(__file__).with_name(name) for name in ("hf", "drop_in", "inference")]
+    users = ("hf", "drop_in", "finetuning", "inference")
+    folders = [Path(__file__).with_name(name) for name in users]
     is_needed = any(item.path.parent in folders for item in request.session.items)
     # These libraries look for a GPU as they are imported, which a fork server must not do.
     pools = Ranks(HUGGING_FACE if is_needed and not devices.ON_GPU else ())

@@ -3,20 +3,24 @@
 import argparse
 import statistics
 import sys
-import textwrap
+import tempfile
 from dataclasses import replace
 from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from mylib import environment
+from mylib import environment, finetuning
 from mylib.demo import text
 from mylib.display import Snapshot
 from mylib.display.snapshot import describe_mlflow_run
 from mylib.display.terminal import TerminalDisplay
-from mylib.errors import MylibError, RunFailed
-from mylib.launcher import start, wait_in_foreground
+from mylib.errors import MylibError
+from mylib.finetuning.results import as_table
+from mylib.launcher import wait_in_foreground
+
+_LONGEST_WINDOW, _SHORTEST_WINDOW = 128, 8
+# For each token of a window. At about four characters a token, a short text gives five windows.
+_CHARACTERS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,21 +38,43 @@ def run(args: argparse.Namespace) -> int:
         print(note, file=sys.stderr)
     _prepare()
     nproc = args.nproc or (1 if environment.usable_gpus() == 1 else 2)
+    recipe = _recipe(args, corpus, nproc)
     print(
         f"Fine-tuning {args.model} on {corpus.origin}: {args.steps} steps, ZeRO stage "
         f"{args.stage}, {nproc} rank{'s' * (nproc > 1)}.",
         flush=True,
     )
-    arguments = (args.model, corpus.content, args.steps, args.stage)
-    job = start(_fine_tune, arguments, nproc=nproc, display=_Display())
-    wait_in_foreground(job)
+    with tempfile.TemporaryDirectory(prefix="mylib-demo-") as output:
+        data = [{"text": corpus.content}]
+        job = finetuning.start(recipe, data, output, nproc=nproc, display=_Display())
+        wait_in_foreground(job)
     if job.status == "stopped":
         return job.exit_code or 1
-    try:
-        print(_summary(job.result(), job.snapshot()))
-    except RunFailed as failure:
-        raise _without_needless_traceback(failure) from None
+    print(_summary(finetuning.result_of(job), job.snapshot()))
     return 0
+
+
+def _recipe(args: argparse.Namespace, corpus: text.Text, nproc: int) -> finetuning.Recipe:
+    window = min(len(corpus.content) // _CHARACTERS, _LONGEST_WINDOW)
+    if window < _SHORTEST_WINDOW:
+        raise MylibError(
+            f"{corpus.origin} has {len(corpus.content)} characters, and the demo needs at least "
+            f"{_SHORTEST_WINDOW * _CHARACTERS}. Give a longer text."
+        )
+    return finetuning.Recipe.of(
+        model=args.model,
+        method="full",
+        steps=args.steps,
+        batch_size=2 * nproc,
+        learning_rate=1e-4,
+        max_length=window,
+        held_out=0.02,
+        samples=1,
+        config={
+            "zero_optimization": {"stage": args.stage},
+            "mlflow": {"run_name": f"demo-{Path(args.model).name}"},
+        },
+    )
 
 
 class _Display(TerminalDisplay):
@@ -56,12 +82,6 @@ class _Display(TerminalDisplay):
         """Leaves out the MLflow line after a success, as the summary prints it."""
         summarised = snapshot.status == "finished"
         super().close(replace(snapshot, mlflow_run_id=None) if summarised else snapshot)
-
-
-def _fine_tune(*arguments: Any) -> dict[str, Any]:
-    from mylib.demo.job import fine_tune  # Only the ranks import torch.
-
-    return fine_tune(*arguments)
 
 
 def _prepare() -> None:
@@ -78,29 +98,20 @@ def _prepare() -> None:
         invalidate_caches()
 
 
-def _summary(result: dict[str, Any], snapshot: Snapshot) -> str:
+def _summary(tuned: finetuning.Tuned, snapshot: Snapshot) -> str:
     assert snapshot.started is not None
     rates = [rate for _, rate in snapshot.series["perf/tokens_per_second"]]
-    sample = textwrap.fill(" ".join(result["sample"].split()), 80, subsequent_indent=" " * 15)
-    encoding = sys.stdout.encoding or "utf-8"
-    rows = {
-        "Held-out loss": f"{result['before']:.3f} before, {result['after']:.3f} after",
-        "Speed": f"{statistics.median(rates):,.0f} tokens/s on {snapshot.started.device}",
-        "Kernels": snapshot.started.kernels,
-        "Transport": snapshot.started.transport,
-        "Sample": sample.encode(encoding, "replace").decode(encoding),
-    }
-    lines = [f"{name + ':':<15}{value}" for name, value in rows.items()]
-    return "\n".join(["", *lines, "", describe_mlflow_run(snapshot) or "There is no MLflow run."])
-
-
-def _without_needless_traceback(failure: RunFailed) -> MylibError:
-    """mylib's own errors name their cause and fix, so their traceback would only be noise."""
-    if "\nmylib.errors." not in failure.traceback:
-        return failure
-    return MylibError(
-        str(failure).removesuffix(failure.traceback.rstrip()).split(": ", 2)[-1].strip()
+    [sample] = tuned.samples
+    table = as_table(
+        [
+            ("Held-out loss", f"{tuned.loss_before:.3f} before, {tuned.loss_after:.3f} after"),
+            ("Speed", f"{statistics.median(rates):,.0f} tokens/s on {snapshot.started.device}"),
+            ("Kernels", snapshot.started.kernels),
+            ("Transport", snapshot.started.transport),
+            ("Sample", " ".join((sample.prompt + sample.answer).split())),
+        ]
     )
+    return f"\n{table}\n\n{describe_mlflow_run(snapshot) or 'There is no MLflow run.'}"
 
 
 def _positive(word: str) -> int:

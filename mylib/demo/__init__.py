@@ -1,1 +1,1 @@
-"""The fine-tuning job that `mylib demo` runs."""
+"""The text that `mylib demo` trains on."""

@@ -97,5 +97,5 @@ def test_the_demo_sets_itself_up_and_learns(home, tmp_path, text):
     if text == "own":
         (tmp_path / "book.txt").write_text("Too short.")
         refused = run(*demo, *flags, cwd=tmp_path, env=variables, status=1)
-        assert refused.stderr.endswith("ranks need at least 40. Give a longer one.\n")
+        assert refused.stderr.endswith("the demo needs at least 160. Give a longer text.\n")
         assert "Traceback" not in refused.stderr
