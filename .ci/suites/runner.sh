@@ -8,4 +8,4 @@ debian ip iproute2
 debian mpirun openmpi-bin
 layer spark 'pyspark>=4,<5'
 
-build/spark/bin/python -m pytest -m slow tests/runner
+build/spark/bin/python -m pytest -m slow tests/runner tests/finetuning/test_whole_run.py

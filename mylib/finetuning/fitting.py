@@ -61,7 +61,7 @@ class Fit:
 def choose(
     recipe: Recipe, config: Config, demand: Demand, ranks: int, machine: Machine, is_4_bit: bool
 ) -> Fit:
-    """Any method on the device is better than any with offload, where the first of LoRA's is."""
+    """Offload is slow, so every method is tried without it first, and then only the adapters."""
     methods = _methods(recipe, is_4_bit)
     searches = [_Search(recipe, each, config, demand, ranks, machine) for each in methods]
     ladder = [(each, False) for each in searches]
@@ -80,16 +80,14 @@ def choose(
 
 
 def _methods(recipe: Recipe, is_4_bit: bool) -> list[Method]:
-    if is_4_bit and recipe.method not in ("auto", "qlora"):
+    if is_4_bit and "qlora" not in recipe.methods:
         raise ConfigError(
             f'{recipe.model} is quantized, so it can only take method="qlora". For '
             f"{_NAMES[recipe.method]}, use the model's unquantized weights."
         )
-    if is_4_bit or recipe.method != "auto":
-        return ["qlora" if recipe.method == "auto" else recipe.method]
-    asks_for_adapter = any(name.startswith("lora_") for name in recipe.model_fields_set)
-    methods: list[Method] = ["lora"] if asks_for_adapter else ["full", "lora"]
-    return [*methods, "qlora"] if find_spec("bitsandbytes") else methods
+    if is_4_bit or recipe.method == "qlora":
+        return ["qlora"]
+    return [each for each in recipe.methods if each != "qlora" or find_spec("bitsandbytes")]
 
 
 def _is_offloaded(strategy: Strategy) -> bool:
@@ -132,7 +130,7 @@ class _Search:
 
     def explain(self, fit: Fit, passed_over: list[Method]) -> Iterator[str]:
         shape, bits = fit.shape, 8 * fit.option.strategy.width
-        why = "as it fits" if self._recipe.method == "auto" else "as you asked"
+        why = "as it fits" if "full" in self._recipe.methods[:-1] else "as you asked"
         if passed_over:
             why = f"as {in_words(tuple(_NAMES[each] for each in passed_over))} wouldn't fit"
         yield (

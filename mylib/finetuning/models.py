@@ -41,8 +41,10 @@ def read_description(recipe: Recipe) -> tuple[Any, Any]:
     saved_from = (config.architectures or [""])[0]
     is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_known |= "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    # transformers can make a decoder of BERT's weights, which would then see its own targets.
-    if not is_known or config.is_encoder_decoder or saved_from.endswith("ForMaskedLM"):
+    # transformers has a causal class for BERT and its kind, in which a token would see its target.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder &= not getattr(config, "is_decoder", False)
+    if not is_known or is_encoder or config.is_encoder_decoder:
         raise MylibError(
             f"{recipe.model} is a {saved_from or config.model_type}, and finetune takes only "
             "causal language models, such as Llama or GPT-2. For others, use mylib.hf.Trainer."

@@ -81,14 +81,13 @@ def prepare(
     fit = fitting.choose(asked, _base_config(recipe), demand, ranks, machine, is_4_bit)
 
     rate = recipe.learning_rate or _LEARNING_RATES[fit.method]
-    adapter = recipe.model_dump(include={"lora_rank", "lora_alpha", "lora_targets"})
     settings = {
         "model": recipe.model,
         "revision": getattr(model_config, "_commit_hash", None),
         "data_digest": rows.digest,
         "tokens_digest": examples.digest,
         "method": fit.method,
-        **({} if fit.method == "full" else adapter),
+        **({} if fit.method == "full" else recipe.adapter_options),
         "held_out": held_out,
         "batch_size": batch_size,
         "steps": steps,

@@ -12,6 +12,14 @@ from mylib.errors import ConfigError
 
 Method = Literal["full", "lora", "qlora"]
 
+_FOR_AN_ADAPTER = {"lora_rank", "lora_alpha", "lora_targets"}
+_ALSO_IN_THE_CONFIG = {
+    "batch_size": "train_batch_size",
+    "steps": "total_steps",
+    "learning_rate": "optimizer.params.lr",
+    "register_as": "mlflow.register_as",
+}
+
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
@@ -23,7 +31,7 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = _option(..., "A causal language model's name on Hugging Face, or its folder.")
-    method: Method | Literal["auto"] = _option(
+    method: Literal[Method, "auto"] = _option(
         "auto", "full, lora or qlora. By default, the first of these that fits without offload."
     )
     epochs: float | None = _option(None, "Passes over the data. By default, 3.", gt=0)
@@ -80,6 +88,8 @@ class Recipe(BaseModel):
                 )
         if {"epochs", "steps"} <= given.keys():
             raise ConfigError("Both epochs and steps say how long to train. Give one.")
+        for name in given.keys() & _FOR_AN_ADAPTER if given.get("method") == "full" else ():
+            raise ConfigError(f'{name} is for an adapter, and method="full" has none. Remove one.')
         if config.value("checkpoint.dir"):
             raise ConfigError(
                 "finetune keeps its checkpoints inside `output`. Remove checkpoint.dir from the "
@@ -107,17 +117,21 @@ class Recipe(BaseModel):
         return size
 
     @property
+    def methods(self) -> tuple[Method, ...]:
+        """Those that it allows, from the one that changes the model most."""
+        if self.method != "auto":
+            return (self.method,)
+        asks_for_adapter = self.model_fields_set & _FOR_AN_ADAPTER
+        return ("lora", "qlora") if asks_for_adapter else ("full", "lora", "qlora")
+
+    @property
+    def adapter_options(self) -> dict[str, Any]:
+        return self.model_dump(include=_FOR_AN_ADAPTER)
+
+    @property
     def hub_options(self) -> dict[str, Any]:
         """For each of transformers' `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-
-
-_ALSO_IN_THE_CONFIG = {
-    "batch_size": "train_batch_size",
-    "steps": "total_steps",
-    "learning_rate": "optimizer.params.lr",
-    "register_as": "mlflow.register_as",
-}
 
 
 def _explain(error: ValidationError) -> str:

@@ -129,6 +129,18 @@ def test_two_machines_send_each_other_one_models_gradients(page, ranks):
     assert ranks(2, run) == [4 * 4 * (64 * 64 + 64)] * 2
 
 
+@example_of("docs/finetuning.md")
+def test_finetune_saves_a_model_and_loads_no_torch_in_the_caller(page):
+    from tests.finetuning.jobs import save_model
+
+    save_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))  # A folder comes before the hub.
+    checks = "assert tuned.loss_after < tuned.loss_before and 'torch' not in sys.modules"
+    [output] = run_script(page, then=f"import sys; {checks}")
+    assert "[[It is " in output and "Method: full fine-tuning, as it fits." in output
+    saved = {path.name for path in Path("tuned").iterdir()}
+    assert {"model.safetensors", "tokenizer.json"} < saved and "unfinished" not in saved
+
+
 @example_of("docs/profiles.md")
 def test_bootstrap_keeps_the_torch_that_works(page, capsys):
     run_here(blocks(page)[0])

@@ -3,11 +3,13 @@
 import json
 import random
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from mylib.finetuning import Recipe, batching, job, models
+from mylib import events
+from mylib.finetuning import Recipe, batching, fitting, job, models
 from mylib.finetuning.data import read, tokenize
 from mylib.finetuning.output import Output
 from tests.finetuning.tiny import VOCABULARY_SIZE, tiny_tokenizer
@@ -41,10 +43,19 @@ FP32 = {
 }
 
 
-def save_model(folder, kind="llama", tokenizer=None, **changes):
+def model_config(kind, **changes):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {kind}.")
+    return transformers.AutoConfig.for_model(kind, **_SIZES | ARCHITECTURES[kind] | changes)
+
+
+def build_model(kind, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | ARCHITECTURES[kind] | changes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_config(model_config(kind, **changes))
+
+
+def save_model(folder, kind="llama", tokenizer=None, **changes):
+    build_model(kind, **changes).save_pretrained(folder)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return folder
 
@@ -79,11 +90,6 @@ def tune(ranks, size, recipe, data, folder, *, tokens=150, before=None):
 
 
 def _run(tokens, before, *arguments):
-    import pytest
-
-    from mylib import events
-    from mylib.finetuning import fitting
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_ENOUGH_TOKENS", {"cpu": tokens, "gpu": tokens})
         patch.setattr(events, "_readers", [])

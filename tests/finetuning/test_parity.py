@@ -43,8 +43,6 @@ def assert_same_model(found, expected):
     ],
 )
 def test_full(ranks, tmp_path, chats, kind, size, config):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"This transformers has no {kind}.")
     recipe = recipe_for(save_model(tmp_path / "base", kind), config)
     tuned = tune(ranks, size, recipe, chats, tmp_path / "tuned")
 

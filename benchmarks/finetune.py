@@ -1,0 +1,123 @@
+"""`mylib finetune` against TRL's SFTTrainer on DeepSpeed, from the command to the saved model.
+
+python -m benchmarks.finetune [--methods full lora] [--contestants mylib ...] [--chats 168]
+
+Each trains SmolLM2-135M-Instruct on two ranks for one epoch of the same chats, 16 to a step, with
+the loss on the answers alone, and measures the loss of the same held-out chats before and after.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.chats import write_chats
+from mylib.finetuning import batching
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_RANKS, _BATCH_SIZE, _HELD_OUT = 2, 16, 8
+_RATES = {"full": 1e-4, "lora": 5e-4}
+_SAMPLE_SECONDS = 0.5
+
+_ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+_LEAN = {"gradient_checkpointing": False, "dtype": "bfloat16"}
+# Changes to SFTConfig's defaults, and to DeepSpeed's in stage 2.
+PEERS = {
+    "TRL": {},
+    "TRL, tuned": _LEAN | _ONE_AT_A_TIME | {"stage": 1},
+    "TRL, stage 0": _LEAN | _ONE_AT_A_TIME | {"stage": 0},
+    "TRL, by length": _LEAN
+    | {"per_device_train_batch_size": 2, "train_sampling_strategy": "group_by_length", "stage": 1},
+    "TRL, padding-free": _LEAN
+    | {"per_device_train_batch_size": 4, "padding_free": True, "stage": 1},
+}
+
+
+def command_for(contestant: str, method: str, folder: Path, output: Path) -> list[str]:
+    rate = _RATES[method]
+    if contestant in PEERS:
+        job = {"model": MODEL, "folder": str(folder), "output": str(output), "method": method}
+        job |= {"batch_size": _BATCH_SIZE, "learning_rate": rate, "changes": PEERS[contestant]}
+        script = Path(__file__).with_name("finetune_with_trl.py")
+        torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        return [*torchrun, "--nproc-per-node", str(_RANKS), str(script), json.dumps(job)]
+    flags = {"output": output, "method": method, "nproc": _RANKS, "epochs": 1}
+    flags |= {"batch-size": _BATCH_SIZE, "held-out": _HELD_OUT, "learning-rate": rate}
+    if contestant == "mylib":  # The peer neither generates nor tracks.
+        flags |= {"samples": 0, "config": '{"mlflow": {"enabled": false}}'}
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    return ["mylib", "finetune", MODEL, str(folder / "chats.jsonl"), *words]
+
+
+def measure(command: list[str], folder: Path) -> tuple[float, float]:
+    """The seconds, and the peak of all its processes' memory, with shared pages counted once."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    variables |= {"HF_DATASETS_CACHE": tempfile.mkdtemp(dir=folder), "XDG_STATE_HOME": str(folder)}
+    with (folder / "log").open("w") as log:
+        began, peak = time.perf_counter(), 0
+        process = psutil.Popen(
+            [sys.executable, "-m", *command], cwd=folder, env=variables, stdout=log, stderr=log
+        )
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_full_info().pss for each in family))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(_SAMPLE_SECONDS)
+        seconds = time.perf_counter() - began
+    if process.returncode:
+        raise subprocess.SubprocessError((folder / "log").read_text()[-4000:])
+    return seconds, peak
+
+
+def write_data(folder: Path, count: int) -> None:
+    """For the peer, the split and the order that `finetune` makes."""
+    write_chats(folder / "chats.jsonl", count)
+    lines = (folder / "chats.jsonl").read_text().splitlines(keepends=True)
+    training, held_out = batching.split(np.arange(count), _HELD_OUT, seed=0)
+    in_order = next(batching.batches(training, len(training), seed=0))
+    for name, chosen in (("train", in_order), ("test", held_out)):
+        (folder / f"{name}.jsonl").write_text("".join(lines[index] for index in chosen))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", default=list(_RATES), choices=_RATES)
+    everyone = ["mylib", "mylib, with MLflow and samples", *PEERS]
+    parser.add_argument(
+        "--contestants", nargs="+", default=["mylib", "TRL, tuned", "TRL"], choices=everyone
+    )
+    parser.add_argument("--chats", type=int, default=168)
+    args = parser.parse_args()
+
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    with tempfile.TemporaryDirectory(prefix="mylib-bench-") as name:
+        write_data(folder := Path(name), args.chats)
+        for method in args.methods:
+            print(f"{method}: seconds, peak GB, held-out loss; then the first's speed and memory")
+            first = None
+            for contestant in args.contestants:
+                output = Path(tempfile.mkdtemp(dir=folder))
+                seconds, peak = measure(command_for(contestant, method, folder, output), folder)
+                losses = json.loads((output / "finetune.json").read_text())
+                first = first or (seconds, peak)
+                print(
+                    f"  {contestant:<32}{seconds:6.1f}{peak / 1e9:6.2f}  "
+                    f"{losses['loss_before']:.3f} to {losses['loss_after']:.3f}  "
+                    f"{seconds / first[0]:5.2f}x {first[1] / peak:5.2f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
