@@ -42,7 +42,8 @@ def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | No
         trainer = Trainer(job, model)
         engine = trainer.engine
         if engine.global_steps == 0:
-            record = {"settings": job.settings, "loss_before": trainer.evaluate()}
+            record = {"began": job.began, "settings": job.settings}
+            record["loss_before"] = trainer.evaluate()
             if world.rank == 0:
                 output.begin(record)
 

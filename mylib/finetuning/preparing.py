@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Job:
     config: Config
     settings: Record
     """What decides the result, and so must be the same for a run to resume."""
+    began: str
     preview: Preview
 
     @property
@@ -54,8 +56,10 @@ class Job:
 def prepare(
     recipe: Recipe, rows: Rows, output: Output, scratch: Path, ranks: int, machine: Machine
 ) -> Job:
-    """A run that is resumed keeps its method and batch size, though the machines may differ."""
-    earlier = {} if recipe.overwrite else output.earlier().get("settings", {})
+    """A run that is resumed keeps its date, method and batch size, on any day and machines."""
+    record = output.earlier()
+    began = record.get("began") or datetime.now().isoformat(timespec="seconds")
+    earlier = {} if recipe.overwrite else record.get("settings", {})
     model_config, tokenizer = models.read_description(recipe)
     examples = tokenize(
         rows,
@@ -63,6 +67,7 @@ def prepare(
         max_length=_max_length(recipe, model_config, rows),
         overlong=recipe.overlong,
         chat_template=recipe.chat_template,
+        now=datetime.fromisoformat(began),
         folder=scratch,
     )
     held_out = _count_held_out(recipe, int(examples.groups[-1]) + 1)
@@ -117,6 +122,7 @@ def prepare(
         tokens=fit.tokens,
         config=config,
         settings=settings,
+        began=began,
         preview=preview,
     )
 

@@ -77,6 +77,7 @@ def _attend_to_each(
     for index, length in enumerate(lengths, 1):
         own = (torch.cat([p[0], p[index]], 1) if prefix else p[index] for p in pieces)
         query, key, value = (with_heads(each.transpose(1, 2), q.shape[1]) for each in own)
-        output = attend(query, key, value, ((Document(b"\1" * length),),), Scoring(**scoring))
+        row = (Document(b"\1" * length),)
+        output = attend(query, key, value, (row,), Scoring(**scoring))
         outputs.append(output.transpose(1, 2)[:, prefix if outputs else 0 :])
     return torch.cat(outputs, 1).transpose(1, 2)

@@ -92,6 +92,7 @@ def tune(ranks, size, recipe, data, folder, *, tokens=150, before=None):
 def _run(tokens, before, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "_ENOUGH_TOKENS", {"cpu": tokens, "gpu": tokens})
+        patch.setenv("MYLIB_TRACKING", "off")
         patch.setattr(events, "_readers", [])
         patch.setattr(events, "has_stopped", False)
         if before:

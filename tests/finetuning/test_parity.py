@@ -1,6 +1,7 @@
 """A run gives the model that plain torch reaches on one unpadded example at a time."""
 
 import json
+from datetime import datetime, timedelta
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers
 
 from mylib import events
 from tests.finetuning.jobs import plain_run, recipe_for, save_model, tune, weights_in, write_chats
+from tests.finetuning.tiny import CHATML
 from tests.ranks import RankFailure
 
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
@@ -118,7 +120,9 @@ def stop_after_two_steps(_patch):
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_the_same_call_resumes_bit_for_bit(ranks, tmp_path, chats, method):
     base, folder = save_model(tmp_path / "base", attention_dropout=0.2), tmp_path / "tuned"
-    recipe = recipe_for(base, {"bf16": {"enabled": True}}, method=method)
+    with_the_year = "{{ strftime_now('%Y') }}" + CHATML
+    options = {"method": method, "chat_template": with_the_year}
+    recipe = recipe_for(base, {"bf16": {"enabled": True}}, **options)
     whole = tune(ranks, 2, recipe, chats, tmp_path / "whole")
 
     assert tune(ranks, 2, recipe, chats, folder, before=stop_after_two_steps) is None
@@ -129,7 +133,15 @@ def test_the_same_call_resumes_bit_for_bit(ranks, tmp_path, chats, method):
     assert not (folder / "unfinished").exists()
 
 
-def expect_to_start_at_step_2(_patch):
+def expect_to_start_at_step_2(patch):
+    class NextYear(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() + timedelta(days=366)
+
+    patch.setattr("mylib.finetuning.preparing.datetime", NextYear)
+    patch.setattr("transformers.utils.chat_template_utils.datetime", NextYear)
+
     def listen(event):
         assert not isinstance(event, events.Stepped) or event.step > 2
 

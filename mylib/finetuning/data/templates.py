@@ -6,6 +6,7 @@ generation would be, and then through it. What the second text adds is what the 
 """
 
 import re
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from mylib.errors import DataError
@@ -83,8 +84,8 @@ def choose_template(tokenizer: Any, kind: Kind, given: str | None, notes: Notes)
 class Template:
     """A tokenizer's chat template, and the habits that a trial chat shows it to have."""
 
-    def __init__(self, tokenizer: Any, text: str | None, notes: Notes) -> None:
-        self._tokenizer, self._text, self._notes = tokenizer, text, notes
+    def __init__(self, tokenizer: Any, text: str | None, now: datetime, notes: Notes) -> None:
+        self._tokenizer, self._text, self._now, self._notes = tokenizer, text, now, notes
         self._checked: set[str] = set()
         question, answer = (
             {"role": "user", "content": "Hi"},
@@ -140,6 +141,7 @@ class Template:
                 chat_template=self._text,
                 add_generation_prompt=is_prompt,
                 tokenize=False,
+                strftime_now=self._now.strftime,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             fix = "Correct it" if row is _TRIAL else "Change the row"

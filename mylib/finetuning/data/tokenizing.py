@@ -1,6 +1,7 @@
 """Tokenizes rows, and marks the tokens that the loss falls on."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,14 @@ def tokenize(
     max_length: int,
     overlong: str = "error",
     chat_template: str | None = None,
+    now: datetime | None = None,
     folder: Path,
 ) -> Examples:
     """Renders the rows as examples of at most `max_length` tokens.
 
     `chat_template`, or the default for chats when the tokenizer has none, is set on the tokenizer.
     A row may give several examples: a long text does, and a chat whose template rewrites its turns.
+    Some templates write the date, as Llama 3.2's does, and are told that it is `now`.
     """
     if overlong not in _OVERLONG:
         raise DataError(f'overlong is {overlong!r}, and must be "error", "truncate" or "drop".')
@@ -45,7 +48,8 @@ def tokenize(
             groups = _text_windows(rows, tokenizer, max_length, notes)
         else:
             text = choose_template(tokenizer, rows.kind, chat_template, notes)
-            encoder = _ChatEncoder(tokenizer, Template(tokenizer, text, notes), notes)
+            template = Template(tokenizer, text, now or datetime.now(), notes)
+            encoder = _ChatEncoder(tokenizer, template, notes)
             end_of_turn = encoder.end_of_turn
             groups = _fit(encoder.encode(rows), rows, max_length, overlong, notes)
         for group in groups:
