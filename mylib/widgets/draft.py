@@ -44,7 +44,7 @@ def _setting(annotation: Any, default: object, description: str) -> FieldInfo:
 
 
 # Three settings aren't keys of the config: two go to `launch`, and one stands for two blocks.
-_DECLARATIONS = {
+DECLARATIONS = {
     **dict(declared(Config)),
     "nproc": _setting(int, AUTO, "How many processes train."),
     "backend": _setting(Literal["local", "spark"], "local", "This machine, or Spark's executors."),
@@ -123,7 +123,7 @@ class Draft:
         """None removes the key, which restores its default."""
         block, _, name = path.partition(".")
         if path in self._launch:
-            self._launch[path] = _DECLARATIONS[path].default if value is None else value
+            self._launch[path] = DECLARATIONS[path].default if value is None else value
         elif path == "precision":
             self._set_precision(value)
         elif block in _TYPED and name == "type":
@@ -138,7 +138,7 @@ class Draft:
 
     def declaration(self, path: str) -> FieldInfo | None:
         block, _, name = path.partition(".params.")
-        return self.params(block).get(name) if name else _DECLARATIONS.get(path)
+        return self.params(block).get(name) if name else DECLARATIONS.get(path)
 
     def params(self, block: str) -> dict[str, FieldInfo]:
         """The arguments of the chosen optimizer or scheduler, if mylib declares its type."""
@@ -200,12 +200,12 @@ class Draft:
     def python(self, function: str) -> str:
         """The code that does without the panel what Start does, with secrets masked."""
         options = [
-            f", {name}={_literal(value)}"
+            f", {name}={as_python(value)}"
             for name, value in self._launch.items()
-            if value != _DECLARATIONS[name].default
+            if value != DECLARATIONS[name].default
         ]
         call = f"run = mylib.launch({function}, args=(config,){''.join(options)})"
-        config = _literal(redact(self.for_run(resume=False)))
+        config = as_python(redact(self.for_run(resume=False)))
         note = f"# Put the secret back in place of each {MASK}.\n" if MASK in config else ""
         return f"import mylib\n\n{note}config = {config}\n{call}"
 
@@ -297,18 +297,18 @@ def _put(block: dict[str, Any], names: list[str], value: Any) -> None:
         block[name] = value
 
 
-def _literal(value: Any, indent: str = "") -> str:
+def as_python(value: Any, indent: str = "") -> str:
     """Python source, with a block on one line where it fits."""
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list):
-        return f"[{', '.join(_literal(item, indent) for item in value)}]"
+        return f"[{', '.join(as_python(item, indent) for item in value)}]"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if not isinstance(value, dict):
         return repr(value)
     inner = indent + "    "
-    items = [f"{_literal(name)}: {_literal(item, inner)}" for name, item in value.items()]
+    items = [f"{as_python(name)}: {as_python(item, inner)}" for name, item in value.items()]
     line = f"{{{', '.join(items)}}}"
     if len(inner + line) <= 76 and "\n" not in line:
         return line

@@ -54,7 +54,12 @@ class EnvironmentTab:
     """
 
     def __init__(
-        self, host: Host, changed: Callable[[], None], is_running: Callable[[], bool], threads: bool
+        self,
+        host: Host,
+        changed: Callable[[], None],
+        is_running: Callable[[], bool],
+        threads: bool,
+        needs_hf: bool,
     ) -> None:
         self._host, self._changed, self._threads = host, changed, threads
         self._is_running = is_running
@@ -64,7 +69,9 @@ class EnvironmentTab:
         self.installing = False
         names = [profile.name for profile in environment.list_profiles()]
         self.profile = ipywidgets.Dropdown(options=["auto", *names])
-        self.hf = ipywidgets.Checkbox(description="Add the Hugging Face libraries", indent=False)
+        self.hf = ipywidgets.Checkbox(
+            needs_hf, description="Add the Hugging Face libraries", indent=False
+        )
         for control in (self.profile, self.hf):
             control.observe(lambda _: self._work("Checking", self._preview), "value")
         self.bootstrap = parts.button("Bootstrap", self._start_install, "primary")

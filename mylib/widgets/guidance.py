@@ -30,18 +30,18 @@ def advise(latest: Snapshot | None, form: Settings, records: list[RunRecord]) ->
     if latest is not None and not latest.ended:
         is_unsaved = latest.started is not None and not latest.can_save
         return Advice(f"{_RUNNING} {_UNSAVED}" if is_unsaved else _RUNNING, _RUNNING, _RUNNING)
-    advice = _on_resuming(form, records)
-    return replace(advice, text=f"{_on_ending(latest)} {advice.text}".lstrip())
+    advice = on_resuming(form, records)
+    return replace(advice, text=f"{on_ending(latest, _FAILED)} {advice.text}".lstrip())
 
 
-def _on_ending(latest: Snapshot | None) -> str:
+def on_ending(latest: Snapshot | None, if_failed: str) -> str:
     """For an end that the user didn't ask for."""
     if latest is not None and ENDED_WITH_KERNEL in latest.notices:
         return f"The last run ended with its kernel{'' if latest.saved else ', and saved nothing'}."
-    return _FAILED if latest is not None and latest.status == "failed" else ""
+    return if_failed if latest is not None and latest.status == "failed" else ""
 
 
-def _on_resuming(form: Settings, records: list[RunRecord]) -> Advice:
+def on_resuming(form: Settings, records: list[RunRecord]) -> Advice:
     folder = value_at(form["config"], "checkpoint.dir")
     resumable = find_resumable(folder)
     if resumable is None:

@@ -1,6 +1,6 @@
 """What a panel keeps on disk, so that it outlives the cell and the kernel. Secrets are masked.
 
-Each training function of each notebook has a folder in `.mylib/panels`, which holds:
+Each training function of each notebook, and its fine-tuning, has a folder in `.mylib/panels`:
 
     form.json       the form's settings, each beside what the cell gave at the time
     run-ID.json     a run's settings and its last snapshot

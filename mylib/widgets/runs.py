@@ -64,7 +64,7 @@ class OwnRun(FollowedRun):
     """The display of a run that this kernel launches. It keeps the run's record up to date.
 
     `earlier` is the run that it resumes, whose charts it continues. `opened` is called once the
-    launch has been accepted.
+    launch has been accepted. `gives_config` is false if the run makes its own config.
     """
 
     def __init__(
@@ -73,12 +73,13 @@ class OwnRun(FollowedRun):
         settings: Settings,
         earlier: RunRecord | None,
         opened: Callable[[FollowedRun], None],
+        gives_config: bool = True,
     ) -> None:
         super().__init__(f"{time.time_ns():016x}", time.time())
         self._folder, self._settings, self._launcher = folder, settings, str(Holder.now())
         self._follows = earlier.id if earlier else None
         self._earlier = as_it_stands(earlier) if earlier else Snapshot()
-        self._opened = opened
+        self._opened, self._gives_config = opened, gives_config
         self._recorded_at = 0.0
         self._trouble: tuple[str, ...] = ()
 
@@ -96,7 +97,7 @@ class OwnRun(FollowedRun):
             self._record(snapshot)
         notices = [*snapshot.notices, *self._trouble]
         # Every config that comes from the form has this key.
-        if snapshot.started and OVERRIDES not in snapshot.started.config:
+        if self._gives_config and snapshot.started and OVERRIDES not in snapshot.started.config:
             notices.append(_OTHER_CONFIG)
         self._publish(replace(snapshot, notices=tuple(notices)))
 

@@ -58,28 +58,44 @@ def serve(folder):
 
 @contextmanager
 def chromium():
+    """Yields an empty page."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or shutil.which("chromium-browser")
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET_CHROMIUM)
+        browser = playwright.chromium.launch(executable_path=path, args=_QUIET_CHROMIUM)
+        page = browser.new_page(viewport={"width": 1180, "height": 1500})
+        page.set_default_timeout(PATIENCE_MS)
+        yield page
 
 
 class Notebook:
-    def __init__(self, browser, address, folder, name, cells):
-        self.path = path = folder / name
+    """Loading JupyterLab costs more than most tests, so notebooks take turns in one page."""
+
+    def __init__(self, page, address, folder, name, cells):
+        self.page, self.path = page, folder / name
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         code = [nbformat.v4.new_code_cell(cell.strip()) for cell in cells]
-        nbformat.write(nbformat.v4.new_notebook(cells=code, metadata={"kernelspec": kernel}), path)
-        self.page = browser.new_page(viewport={"width": 1180, "height": 1500})
-        self.page.set_default_timeout(PATIENCE_MS)
-        self.page.goto(address.format(name))
+        content = nbformat.v4.new_notebook(cells=code, metadata={"kernelspec": kernel})
+        nbformat.write(content, self.path)
+        if page.url != "about:blank":
+            self.command("docmanager:open", path=name)
+            self.wait_for_kernel("idle")
+            return
+        page.goto(address.format(name))
         self.wait_for_kernel("idle")
         # A file that vanishes while its folder is listed, as SQLite's journal does, opens a dialog.
         self.command("filebrowser:go-to-path", path="/", dontShowBrowser=True)
-        self.page.wait_for_selector(f".jp-DirListing-item :text-is('{path.parent.name}')")
+        page.wait_for_selector(f".jp-DirListing-item :text-is('{self.path.parent.name}')")
         self.command("application:toggle-left-area")
+
+    def close(self):
+        self.page.evaluate("""async () => {
+            const notebook = window.jupyterapp.shell.currentWidget;
+            await notebook.sessionContext.shutdown();
+            notebook.dispose();
+        }""")
 
     def reload(self):
         self.saved_outputs()

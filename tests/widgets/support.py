@@ -1,5 +1,6 @@
 """What the widgets' tests share."""
 
+import json
 import math
 import time
 from html.parser import HTMLParser
@@ -67,3 +68,30 @@ def snapshot(steps=range(1, 101), ranks=2, **changes):
         "started": Started(0, ranks, config, 124_439_808, "cpu", "shared", "avx2", None),
     }
     return Snapshot(**fields | changes)
+
+
+def write_chats(path, count=24):
+    rows = (
+        {"prompt": f"{HOSTILE} {n}?" if n % 2 else f"<b>{n}</b>?", "completion": "<i>Paris</i>."}
+        for n in range(count)
+    )
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def write_tiny_llama(folder):
+    import torch
+    import transformers
+
+    from tests.finetuning.tiny import VOCABULARY_SIZE, tiny_tokenizer
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 160}
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY_SIZE,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.2,  # An adapter leaves the head as it is, so that must be decisive.
+        **sizes,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)

@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 
 from tests.widgets import lab
-from tests.widgets.support import HOSTILE, Page, wait_for
+from tests.widgets.support import HOSTILE, Page, wait_for, write_chats, write_tiny_llama
 
 pytestmark = pytest.mark.slow
 
 TRAIN = f"""
-import time, torch, mylib
+import time, mylib
 
 def train(config):
+    import torch  # Each kernel is spared its import.
+
     torch.manual_seed(0)
     layers = [torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 8)]
     teacher = torch.randn(64, 8)
@@ -45,17 +47,25 @@ config = {{
 
 
 @pytest.fixture(scope="module")
-def open_notebook(tmp_path_factory):
+def jupyterlab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
-    with lab.serve(folder) as address, lab.chromium() as browser:
+    with lab.serve(folder) as address, lab.chromium() as page:
+        yield page, address, folder
 
-        def open_notebook(name, *cells):
-            (folder / name).mkdir()
-            notebook = lab.Notebook(browser, address, folder, f"{name}/{name}.ipynb", cells)
-            notebook.command("notebook:run-all-cells")
-            return notebook
 
-        yield open_notebook
+@pytest.fixture
+def open_notebook(jupyterlab):
+    opened = []
+
+    def open_notebook(name, *cells):
+        (jupyterlab[-1] / name).mkdir()
+        opened.append(notebook := lab.Notebook(*jupyterlab, f"{name}/{name}.ipynb", cells))
+        notebook.command("notebook:run-all-cells")
+        return notebook
+
+    yield open_notebook
+    for notebook in opened:
+        notebook.close()
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +166,42 @@ def test_change_the_stage_start_watch_stop_and_resume(open_notebook, expect):
     panel.get_by_text("Environment", exact=True).click()
     expect(panel.get_by_text("Fits", exact=True).first).to_be_visible()
     photograph(panel, "environment-dark")
+
+
+def test_upload_preview_tune_and_try_a_prompt(open_notebook, expect, tmp_path):
+    write_chats(tmp_path / "chats.jsonl")
+    write_tiny_llama(tmp_path / "llama")
+    config = {"kernels": "torch", "mlflow": {"enabled": False}}
+    cell = f"import mylib\nmylib.panel(config={config}, steps=40, batch_size=2, learning_rate=0.01)"
+    notebook = open_notebook("tuning", cell)
+    panel = notebook.page.locator(".ml-root").first
+
+    def click(name):
+        panel.get_by_role("button", name=name, exact=True).click()
+
+    click("Start")
+    expect(field(panel, "Model").locator(".ml-problem")).to_have_text("Choose a model.")
+    photograph(panel, "tuning-empty")
+    with notebook.page.expect_file_chooser() as chooser:
+        panel.get_by_role("button", name="Upload").click()
+    chooser.value.set_files(tmp_path / "chats.jsonl")
+    expect(field(panel, "Data").locator("input")).to_have_value("uploads/chats.jsonl")
+    field(panel, "Model").locator("input").fill(str(tmp_path / "llama"))
+    click("Preview")
+    expect(panel.locator(".ml-example mark")).to_have_text("<i>Paris</i>.<|im_end|>")
+    expect(panel.get_by_text("as it fits")).to_be_visible()
+    panel.get_by_role("button", name="More options").click()
+    expect(field(panel, "Steps").locator("input")).to_have_value("40")
+    photograph(panel, "tuning-options")
+
+    click("Start")
+    expect(panel.get_by_text("Whole model")).to_be_visible()
+    panel.get_by_placeholder("Write a prompt").fill(f"{HOSTILE} 3?")
+    click("Ask")
+    answers = panel.locator(".ml-section .ml-card:visible")
+    expect(answers).to_have_text(f"Prompt{HOSTILE} 3?Answer<i>Paris</i>.")
+    expect(panel.locator("img")).to_have_count(0)
+    photograph(panel, "tuning-result")
 
 
 def test_a_run_outlives_a_reload_and_its_save_a_restart(open_notebook, expect):

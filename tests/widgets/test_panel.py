@@ -112,7 +112,8 @@ def test_a_function_that_cannot_be_sent_is_named(console):
 
 
 def test_the_panel_imports_no_torch():
-    code = "import sys, mylib; mylib.panel(print, model='7B'); assert 'torch' not in sys.modules"
+    panels = "mylib.panel(print, model='7B'), mylib.panel(model='a/b', data='.')"
+    code = f"import sys, mylib; {panels}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -127,7 +128,7 @@ def test_a_profile_shows_its_plan_or_why_it_does_not_fit(console, monkeypatch):
     tab = choose(console(), "cpu")
     assert (text_in(tab.state), tab.bootstrap.disabled) == ("Fits", False)
     assert text_in(tab.plan)
-    monkeypatch.setattr("mylib.widgets.app.read_host", lambda: Host(python="3.13.0"))
+    monkeypatch.setattr("mylib.widgets.frame.read_host", lambda: Host(python="3.13.0"))
     tab = choose(console(), "cu118")
     assert (text_in(tab.state), tab.bootstrap.disabled) == ("Doesn't fit", True)
     assert "this is 3.13.0" in text_in(tab.verdict)
@@ -145,7 +146,7 @@ def test_a_profile_for_another_machine_isnt_green_and_asks_first(console, monkey
     monkeypatch.setattr(environment, "bootstrap", bootstrap)
     cpu = environment.Choice(environment.load_profile("cpu"), ())
     monkeypatch.setattr(environment, "choose", lambda host: cpu)
-    monkeypatch.setattr("mylib.widgets.app.read_host", lambda: Host(python="3.11.0"))
+    monkeypatch.setattr("mylib.widgets.frame.read_host", lambda: Host(python="3.11.0"))
     tab = choose(console(), profile)
     assert text_in(tab.state) == "Not for this machine"
     assert "Choose cpu" in text_in(tab.verdict)
