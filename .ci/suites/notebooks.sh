@@ -16,7 +16,9 @@ export IPYTHONDIR=$copy/ipython XDG_STATE_HOME=$copy/state
 unset MLFLOW_TRACKING_URI
 nbval() { build/notebooks/bin/python -m pytest --nbval-lax --nbval-current-env --durations=5 "$@"; }
 
-nbval "$copy"/!(databricks).ipynb
+nbval "$copy"/!(databricks|lora|rocm).ipynb
+# These two show nothing of MLflow, whose import would be much of their cost.
+MYLIB_TRACKING=off nbval "$copy"/{lora,rocm}.ipynb
 cp tests/widgets/databricks_globals.py "$IPYTHONDIR/profile_default/startup"
 # This kernel starts Spark before it answers, which can take over a minute beside another suite.
 nbval --nbval-kernel-startup-timeout 600 "$copy/databricks.ipynb"

@@ -26,9 +26,12 @@ from mylib.widgets.settings import Settings
 
 Train = Callable[[dict[str, Any]], object]
 
+# None is what `panel(train())` gets by mistake, and is refused.
+_NO_FUNCTION: Any = object()
+
 
 def panel(
-    fn: Train | None = None,
+    fn: Train = _NO_FUNCTION,
     config: Source | Config | None = None,
     *,
     model: object = None,
@@ -48,7 +51,7 @@ def panel(
     """
     controller: Frame
     prompting.close_all()  # The panel that this one replaces may have a model loaded.
-    if fn is None:
+    if fn is _NO_FUNCTION:
         choices = Choices(model=model, config=config, nproc=nproc, backend=backend, **options)
         run = choices.finetune_in_job() if databricks.in_job() else None
         controller = FinetuneController(choices)

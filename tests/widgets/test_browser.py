@@ -168,31 +168,43 @@ def test_change_the_stage_start_watch_stop_and_resume(open_notebook, expect):
     photograph(panel, "environment-dark")
 
 
-def test_upload_preview_tune_and_try_a_prompt(open_notebook, expect, tmp_path):
+def test_choose_a_model_and_upload_a_file(open_notebook, expect, tmp_path):
+    write_chats(tmp_path / "chats.jsonl")
+    notebook = open_notebook("choosing", "import mylib\nmylib.panel()")
+    panel = notebook.page.locator(".ml-root").first
+
+    panel.get_by_role("button", name="Start", exact=True).click()
+    expect(field(panel, "Model").locator(".ml-problem")).to_have_text("Choose a model.")
+    panel.get_by_role("button", name="SmolLM2").click()
+    with notebook.page.expect_file_chooser() as chooser:
+        panel.get_by_role("button", name="Upload").click()
+    chooser.value.set_files(tmp_path / "chats.jsonl")
+    expect(field(panel, "Data").locator("input")).to_have_value("uploads/chats.jsonl")
+    uploaded = notebook.path.parent / "uploads" / "chats.jsonl"
+    assert uploaded.read_bytes() == (tmp_path / "chats.jsonl").read_bytes()
+
+    panel.get_by_role("button", name="More options").click()
+    field(panel, "Merge").get_by_role("button", name="true").click()
+    expect(panel.locator(".ml-code")).to_contain_text(re.compile(r"SmolLM2.*merge=True", re.S))
+    photograph(panel, "tuning-options")
+
+
+def test_preview_tune_and_try_a_prompt(open_notebook, expect, tmp_path):
     write_chats(tmp_path / "chats.jsonl")
     write_tiny_llama(tmp_path / "llama")
-    config = {"kernels": "torch", "mlflow": {"enabled": False}}
-    cell = f"import mylib\nmylib.panel(config={config}, steps=40, batch_size=2, learning_rate=0.01)"
-    notebook = open_notebook("tuning", cell)
+    given = {"model": str(tmp_path / "llama"), "data": str(tmp_path / "chats.jsonl")}
+    given |= {"steps": 40, "batch_size": 2, "learning_rate": 0.01}
+    given["config"] = {"kernels": "torch", "mlflow": {"enabled": False}}
+    notebook = open_notebook("tuning", f"import mylib\nmylib.panel(**{given})")
     panel = notebook.page.locator(".ml-root").first
 
     def click(name):
         panel.get_by_role("button", name=name, exact=True).click()
 
-    click("Start")
-    expect(field(panel, "Model").locator(".ml-problem")).to_have_text("Choose a model.")
-    photograph(panel, "tuning-empty")
-    with notebook.page.expect_file_chooser() as chooser:
-        panel.get_by_role("button", name="Upload").click()
-    chooser.value.set_files(tmp_path / "chats.jsonl")
-    expect(field(panel, "Data").locator("input")).to_have_value("uploads/chats.jsonl")
-    field(panel, "Model").locator("input").fill(str(tmp_path / "llama"))
     click("Preview")
     expect(panel.locator(".ml-example mark")).to_have_text("<i>Paris</i>.<|im_end|>")
     expect(panel.get_by_text("as it fits")).to_be_visible()
-    panel.get_by_role("button", name="More options").click()
-    expect(field(panel, "Steps").locator("input")).to_have_value("40")
-    photograph(panel, "tuning-options")
+    photograph(panel, "tuning-preview")
 
     click("Start")
     expect(panel.get_by_text("Whole model")).to_be_visible()

@@ -27,9 +27,12 @@ from tests.widgets.support import (
 
 @pytest.fixture
 def tuning(console):
+    """Opens a fine-tuning panel. `console` ends the runs that are left."""
     write_chats(Path("chats.jsonl"))
     defaults = {"model": "a/model", "data": "chats.jsonl"}
-    yield lambda config=None, **options: console(config, None, **defaults | options)
+    yield (
+        lambda config=None, **options: mylib.panel(config=config, **defaults | options)._controller
+    )
     prompting.close_all()
 
 
@@ -146,7 +149,7 @@ def test_the_preview_holds_up_nothing_marks_tokens_and_knows_when_it_is_stale(tu
     assert '<mark class="ml-trained">&lt;b&gt;yes</mark>' in view.body.value
     assert Page(view.body.value).is_inert and "notebook's machine" in text_in(view.body)
     enter(panel, output="elsewhere")
-    assert text_in(view.state) == ""
+    assert "has changed" not in text_in(view.state)
     enter(panel, method="qlora")
     assert "has changed" in text_in(view.state)
 

@@ -106,9 +106,9 @@ class FinetuneController(Frame):
         if self.choices.missing():
             text = "Choose a model and your data, and click Start. mylib works out the rest."
         elif self._output and read_tuned(self._output.folder):
-            text = f"{self.choices.get('output')} holds a tuned model. Try it under Result."
+            text = "The output folder holds a tuned model, which you can try under Result."
         else:
-            text = f"Start tunes the model, and saves it in {self.choices.get('output')}."
+            text = "Start tunes the model, and saves it in the output folder."
         return Advice(f"{ending} {text}".lstrip(), why_not_resume=_NO_CHECKPOINT)
 
     def _enable_buttons(self) -> None:
@@ -148,7 +148,7 @@ class FinetuneController(Frame):
 
     def _what_would_be_lost(self, resume: bool) -> tuple[str, str] | None:
         """A label for the button that goes ahead all the same, and the question beside it."""
-        folder = self.choices.get("output")
+        folder = f"The folder {self.choices.get('output')}"
         discards = not resume and self._resumable() is not None
         unfinished = f"{folder} holds an unfinished run, which starting over discards."
         try:

@@ -27,11 +27,8 @@ _LABELS = {"output": "Output folder", "nproc": "Ranks", "backend": "Run on"}
 _PLACEHOLDERS = {
     "model": "A name on Hugging Face, or a folder",
     "data": "A JSONL, JSON, CSV, Parquet or text file",
-    "columns": '{"prompt": "Q", "completion": "A"}',
-    "lora_targets": "q_proj, v_proj",
-    "config": "",
-    "chat_template": "",
 }
+_EXAMPLES = {"columns": '{"prompt": "Q", "completion": "A"}', "lora_targets": "q_proj, v_proj"}
 
 
 class Field:
@@ -54,6 +51,8 @@ class Field:
         label = _LABELS.get(name, name.replace("_", " ").capitalize().replace("Lora", "LoRA"))
         heading = parts.html(tag("span.label", label, title=f"{name}\n{description}"))
         row = parts.bar(parts.styled(self.control, "grow"), beside) if beside else self.control
+        if name in _EXAMPLES:
+            description = f"{description} For example: {_EXAMPLES[name]}"
         hint = [parts.html(tag("p.hint", description))] if name in _FOLDED else []
         box = ipywidgets.VBox([heading, row, self.message, *hint, *below])
         self.widget = parts.styled(box, "field")

@@ -11,7 +11,7 @@ from mylib.finetuning import Preview
 from mylib.finetuning.results import abridged
 from mylib.widgets.finetuning.choices import Choices
 
-_BLANK = "Click Preview to see what the model will learn from, and how the run fits this machine."
+_PURPOSE = "See what the model will learn from, and how the run fits this machine."
 _ON_SPARK = "This fit is for the notebook's machine. The run makes its own for Spark's executors."
 _LONGEST_LABEL = 14
 
@@ -26,7 +26,7 @@ def describe(preview: Preview) -> Markup:
         for text, is_trained in preview.spans
     )
     example = tag("div.card.scroll.example", tag("pre", *spans))
-    legend = tag("p.hint", "One example. The loss is on the ", tag("mark.trained", "marked tokens"))
+    legend = tag("p.hint", "One example, as the model sees it. Only the marked tokens are trained.")
     sentences = facts(map(_labelled, (*preview.data, *preview.fit)))
     return tag("div.halves", tag("div.stack", example, legend), sentences)
 
@@ -47,7 +47,7 @@ class PreviewView:
         self.is_busy = False
         self.button = parts.button("Preview", self._begin)
         self.state, self.message = parts.html("", "grow"), parts.html()
-        self.body = parts.html(tag("p.muted", _BLANK))
+        self.body = parts.html()
         top = parts.bar(self.button, self.state)
         self.widget = parts.section("Data and fit", top, self.message, self.body)
 
@@ -58,7 +58,7 @@ class PreviewView:
         elif self._shown_for not in (None, self._inputs()):
             self.state.value = pill("The form has changed since this preview", "warning")
         else:
-            self.state.value = ""
+            self.state.value = tag("p.muted", _PURPOSE)
 
     def _inputs(self) -> object:
         return {name: value for name, value in self._choices.values.items() if name != "output"}
