@@ -113,7 +113,7 @@ class ForeignKeys(Block):
     )
     hybrid_engine: Foreign = refused(
         None,
-        "mylib lacks inference kernels. Generate inside `engine.gathered()`.",
+        "mylib lacks the hybrid engine. Generate inside `engine.gathered()`.",
         keys="enabled max_out_tokens inference_tp_size release_inference_cache pin_parameters "
         "tp_gather_partition_size enable_graph_capture enable_cuda_graph",
         when=_enabled,

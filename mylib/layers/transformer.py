@@ -137,7 +137,7 @@ class DeepSpeedTransformerLayer(nn.Module):
             layer_head_mask=layer_head_mask,
             encoder_hidden_states=encoder_hidden_states,
             past_key_value=past_key_value,
-            output_attentions=output_attentions or None,
+            output_attentions=output_attentions,
         )
         self._check_inputs(hidden_states, attention_mask)
         x = hidden_states
@@ -231,8 +231,9 @@ def _check_config(config: DeepSpeedTransformerConfig) -> None:
 
 
 def _refuse(**arguments: object) -> None:
+    """transformers 4 passes them by position, so a False may arrive under another name."""
     for name, value in arguments.items():
-        if value is not None:
+        if value is not None and value is not False:
             raise MylibError(
                 f"{_OP} is a plain encoder layer, and can't follow {name}. Leave that out, or use "
                 "transformers' BertLayer."
