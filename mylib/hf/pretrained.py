@@ -64,7 +64,9 @@ def from_pretrained(
 
 
 def _dtype(config: Any, asked: torch.dtype | str | None) -> torch.dtype | None:
-    if isinstance(config, transformers.TrainingArguments):
+    if config is None:  # Merely naming TrainingArguments imports much of the Trainer.
+        bf16 = fp16 = False
+    elif isinstance(config, transformers.TrainingArguments):
         bf16, fp16 = config.bf16, config.fp16
     else:
         loaded = Config.load(config or {})
