@@ -5,6 +5,9 @@ set -euo pipefail
 export MYLIB_TEST_DEVICE=simulated
 # Of these, the cases whose path differs on a GPU. The CPU runs the others.
 some=(
+    tests/inference/test_memory.py
+    tests/inference/test_batching.py::test_put_gives_each_sequences_next_logits_from_a_cache_that_grows_with_them
+    tests/inference/test_ranks.py::test_split_ranks_sample_alike_take_int8_and_refuse_different_inputs
     'tests/engine/test_bit_widths.py::test_every_layout_gives_the_same_bits[adamw-8-24]'
     tests/engine/test_whole_matrices.py::test_in_16_bits
     tests/engine/test_frozen_weights.py::test_a_matrix_that_thaws_trains_from_its_rounded_values_and_resumes

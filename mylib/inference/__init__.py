@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mylib import extra_names
+from mylib.inference.collector import collector_paused
 
 if TYPE_CHECKING:
     from mylib.inference.config import InferenceConfig
@@ -19,4 +20,5 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         return extra_names.getattr_for(__name__)(name)
     home = "config" if name == "InferenceConfig" else "engine"
-    return getattr(import_module(f"{__name__}.{home}"), name)
+    with collector_paused():
+        return getattr(import_module(f"{__name__}.{home}"), name)

@@ -224,10 +224,14 @@ class InferenceConfig(_Document):
         return self.dtype == "int8" or by_quant or self.zero.zero_quantized_nontrainable_weights
 
     def harmless_keys(self) -> list[str]:
-        """The keys that were given another value than their default, and have no effect."""
+        """The keys that were given another value than their default, and have no effect.
+
+        Those under `zero` are left to the training config, which reports them itself.
+        """
         return [
             path
             for path, field, value in self.given()
+            if not path.startswith("zero.")
             if policy_of(field).support is Support.HARMLESS and value != field.default
         ]
 

@@ -17,10 +17,10 @@ from mylib.comm import current_topology, get_rank, local_device
 from mylib.config import Source
 from mylib.errors import ConfigError, MylibError
 from mylib.inference import placing, sources
+from mylib.inference.collector import collector_paused
 from mylib.inference.config import InferenceConfig, RaggedInferenceEngineConfig
 from mylib.inference.tensor_parallel import TensorParallel
 from mylib.nested import map_tensors
-from mylib.zero.init import handover
 
 if TYPE_CHECKING:
     from mylib.inference.ragged import InferenceEngineV2
@@ -67,7 +67,7 @@ class InferenceEngine(nn.Module):
         self.inference_config = config
         self.is_compiled = False
         self._times: list[float] | None = None
-        if (keys := config.harmless_keys()) and config.zero.stage != 3 and get_rank() == 0:
+        if (keys := config.harmless_keys()) and get_rank() == 0:
             _log.warning("These keys have no effect (see docs/inference.md): %s", ", ".join(keys))
         self.device = _device_for(model, config)
         size = config.tp_size
@@ -229,12 +229,28 @@ class InferenceEngine(nn.Module):
         return time.perf_counter() * 1000
 
 
-def _opened(model: object, config: InferenceConfig, files: ExitStack) -> nn.Module:
+def _opened(source: object, config: InferenceConfig, files: ExitStack) -> nn.Module:
     """The model in its dtype. The weights of a name or a checkpoint are still in `files`."""
     dtype = None if config.dtype in (None, "int8") else getattr(torch, str(config.dtype))
-    if isinstance(model, str | os.PathLike):
-        opened = sources.open_model(os.fspath(model), dtype, files)
-        model, dtype = opened, opened.dtype
+    if isinstance(source, str | os.PathLike):
+        with collector_paused():
+            opened = sources.open_model(os.fspath(source), dtype, files)
+        model: nn.Module = opened
+        dtype = opened.dtype
+    else:
+        model = _taken_over(source)
+    if config.checkpoint:
+        sources.load_weights(model, str(Path(config.base_dir, config.checkpoint)), files)
+    sources.check_has_values(model)
+    if dtype:
+        placing.cast(model, dtype)
+    return model
+
+
+def _taken_over(model: object) -> nn.Module:
+    """The script's own model, with whole weights again if a training engine had sharded them."""
+    from mylib.zero.init import handover
+
     if not isinstance(model, nn.Module):
         raise MylibError(
             "init_inference needs a torch.nn.Module, a model's name or a folder, and got a "
@@ -248,11 +264,6 @@ def _opened(model: object, config: InferenceConfig, files: ExitStack) -> nn.Modu
             "engine, or load the model again."
         )
     handover.take_over(model, None)
-    if config.checkpoint:
-        sources.load_weights(model, str(Path(config.base_dir, config.checkpoint)), files)
-    sources.check_has_values(model)
-    if dtype:
-        placing.cast(model, dtype)
     return model
 
 

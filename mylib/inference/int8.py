@@ -81,8 +81,9 @@ def can_encode(module: nn.Module, name: str, parameter: Tensor) -> bool:
 
 def encode_rows(rows: Tensor, blocks: Tensor) -> None:
     """`blocks` has a row of `ops.encoded_bytes` for each of `rows`."""
-    padding = -rows.shape[1] % codec.BLOCK
-    ops.encode(functional.pad(rows, (0, padding)).reshape(-1), blocks.view(-1))
+    if padding := -rows.shape[1] % codec.BLOCK:
+        rows = functional.pad(rows, (0, padding))
+    ops.encode(rows.contiguous().view(-1), blocks.view(-1))
 
 
 def install(

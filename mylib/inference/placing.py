@@ -19,6 +19,7 @@ from mylib.hf.lazy_parameters import lazy_like, replace_parameters
 from mylib.inference import int8
 from mylib.inference.config import InferenceConfig
 from mylib.inference.tensor_parallel import Split, TensorParallel
+from mylib.zero.cpu import host_memory
 from mylib.zero.init.deferred import is_deferred, undefer
 from mylib.zero.params.placeholder import ordinary_class
 from mylib.zero.storage.filling import RangeReader, reader_of
@@ -36,13 +37,16 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
         kept += getattr(model, "_keep_in_fp32_modules", None) or ()
     patterns = [re.compile(rf"(^|\.){each.replace('*', '.*')}($|\.)") for each in kept]
     floats = {name: each for name, each in model.named_parameters() if each.is_floating_point()}
-    # A model that was built in this dtype has chosen its buffers' dtypes, as for rotary angles.
-    if all(each.dtype != dtype for each in floats.values()):
+    # A transformers model that was built in this dtype keeps its exceptions, such as rotary angles.
+    is_built_so = getattr(model, "dtype", None) == dtype
+    if not is_built_so:
         for buffer in filter(torch.is_floating_point, model.buffers()):
             buffer.data = buffer.to(dtype)
     lazy = {}
     for name, parameter in floats.items():
-        wanted = torch.float32 if any(each.search(name) for each in patterns) else dtype
+        wanted = parameter.dtype if is_built_so else dtype
+        if any(pattern.search(name) for pattern in patterns):
+            wanted = torch.float32
         if parameter.dtype == wanted:
             continue
         if read := undefer(parameter):
@@ -75,6 +79,9 @@ def place(
         )
     for key, uses in owners.items():
         _place_parameter(uses, device, parallel, splits.get(key), key in encoded)
+        if key in encoded or key in splits:
+            # Or the small tensors that stay would pin the larger ones that were freed among them.
+            host_memory.return_freed_memory()
     model.to(device)
     if parallel:
         for buffer in filter(torch.is_floating_point, model.buffers()):

@@ -376,3 +376,11 @@ def test_a_loaded_config_is_copied_and_starts_an_engine(page, on_ranks):
         return stages, engine.bfloat16_enabled(), names["config"].to_dict() == names["settings"]
 
     assert on_ranks(page, look) == [((2, 3), True, True)] * 2
+
+
+@example_of("docs/inference.md")
+def test_a_folder_generates_what_its_model_does_alone_and_in_a_batch(page):
+    names = run_here("".join(blocks(page)[::2]))
+    expected = names["model"].generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8).tolist()
+    assert names["tokens"].tolist() == expected and names["answers"][0] == expected[0][3:]
+    assert names["logits"].shape == (2, 100)

@@ -168,6 +168,17 @@ def test_a_wrong_key_is_named(keys, message):
         mylib.init_inference(nn.Linear(2, 2), **keys)
 
 
+def test_deepspeeds_names_lead_here():
+    from mylib.compat.stand_in.names import look_up
+
+    assert look_up("deepspeed", "init_inference") is mylib.init_inference
+    assert look_up("deepspeed.inference.v2", "build_hf_engine") is mylib.inference.build_hf_engine
+    config = look_up("deepspeed.inference.config", "DeepSpeedInferenceConfig")(dtype=torch.half)
+    engine = mylib.init_inference(nn.Linear(2, 2), config)
+    assert type(engine) is look_up("deepspeed", "InferenceEngine")
+    assert engine.weight.dtype == torch.half
+
+
 def test_what_is_no_model_is_named(tmp_path):
     with pytest.raises(MylibError, match="and got a dict"):
         mylib.init_inference({})

@@ -79,3 +79,16 @@ def test_in_stage_3_each_rank_generates_from_its_own_prompts(ranks, tmp_path, de
     outputs, batched = zip(*ranks(2, run), strict=True)
     assert list(outputs) == [greedy(plain, tokens[None]) for tokens in TOKENS]
     assert not HAS_PAGED_CACHE or batched == (each_alone(plain, PROMPTS), [])
+
+
+def test_stage_3_keeps_its_shards_in_int8(ranks):
+    def run():
+        engine = mylib.init_inference(tiny(intermediate_size=512), dtype="int8", zero={"stage": 3})
+        shards = [each.ds_tensor for each in engine.module.model.layers.parameters()]
+        return engine(TOKENS).logits, sum(each.nbytes for each in shards)
+
+    plain = tiny(intermediate_size=512)
+    expected = plain(TOKENS).logits
+    for logits, size in ranks(2, run):
+        assert (logits - expected).norm() < 0.1 * expected.norm()
+        assert size < 0.2 * bytes_of(plain.model.layers)
