@@ -73,7 +73,7 @@ def _attend_to_each(
     sizes = [prefix, *(length - prefix for length in lengths)]
     # Along the tokens, in the layout that the projections read and write.
     pieces = [each.transpose(1, 2).split(sizes, 1) for each in (q, k, v)]
-    outputs = []
+    outputs: list[Tensor] = []
     for index, length in enumerate(lengths, 1):
         own = (torch.cat([p[0], p[index]], 1) if prefix else p[index] for p in pieces)
         query, key, value = (with_heads(each.transpose(1, 2), q.shape[1]) for each in own)

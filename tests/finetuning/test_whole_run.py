@@ -45,7 +45,7 @@ def test_the_command_teaches_a_base_model_to_answer_and_stop_and_registers_it(tm
     assert run.data.tags["finetune.data_digest"] == record["settings"]["data_digest"]
     assert run.data.metrics["eval/loss"] == record["loss_after"] < record["loss_before"] / 4
     [served] = mlflow.pyfunc.load_model(version.source).predict(
-        {"messages": chat, "temperature": 0.0}
+        {"messages": chat, "temperature": 0.01}
     )
     assert served["choices"][0]["message"]["content"] == "Paris"
 

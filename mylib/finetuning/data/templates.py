@@ -5,8 +5,10 @@ So no answer is looked for in the rendered chat. For each one, the chat is rende
 generation would be, and then through it. What the second text adds is what the model must write.
 """
 
+import json
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mylib.errors import DataError
@@ -37,6 +39,7 @@ _TRIAL = Row("a trial chat of plain user and assistant turns", [])
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # A prompt may end with this to tell the model not to reason, though no finished turn has it.
 _EMPTY_REASONING = re.compile(r"(<think>\s*</think>|<\|channel>thought\s*<channel\|>)\s*$")
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(?P<format>[^'"]*)\1\s*\)""")
 _OTHER_TEMPLATE = "pass a chat_template that suits the data"
 
 
@@ -135,13 +138,13 @@ class Template:
 
     def _render(self, chats: list[list[Message]], row: Row, *, is_prompt: bool) -> list[str]:
         try:
+            text = self._tokenizer.get_chat_template(self._text, row.tools)
             texts: list[str] = self._tokenizer.apply_chat_template(
                 chats,
                 tools=row.tools,
-                chat_template=self._text,
+                chat_template=_with_clock_at(self._now, text),
                 add_generation_prompt=is_prompt,
                 tokenize=False,
-                strftime_now=self._now.strftime,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             fix = "Correct it" if row is _TRIAL else "Change the row"
@@ -224,6 +227,12 @@ class Template:
                 f"The chat template leaves out the {what} of {row.place}. Remove that from the "
                 f"data, choose a model that knows of {what}, or {_OTHER_TEMPLATE}."
             )
+
+
+@lru_cache(maxsize=4)
+def _with_clock_at(now: datetime, template: str) -> str:
+    """In the text, as transformers lets no function be passed to a template."""
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call["format"])), template)
 
 
 def _shared_length(one: str, other: str) -> int:
