@@ -4,7 +4,7 @@ python -m benchmarks.machines [--width N] [--layers N] [--tokens N] [--accumulat
 
 Each machine is a torchrun agent in a network namespace of its own. The link is slowed until plain
 stage 3 takes twice as long as it did, and so spends half of its step waiting. The contenders then
-take turns on that same link.
+take turns on that same link, in the same processes.
 """
 
 import argparse

@@ -216,6 +216,20 @@ def test_groups_that_take_different_paths_are_out_of_step(ranks):
         assert "while ranks 2, 3 reached" in error
 
 
+@pytest.mark.thorough
+def test_the_watchdog_notices_a_group_that_leaves_the_known_order(ranks):
+    """One group waits for the other's gradients, while that one waits for it somewhere else."""
+
+    def run():
+        pretend_machines(2, 2)
+        job = Job(Stack, zero=BY_MACHINE)
+        engine = job.advance(job.start(3))
+        return error_of(engine.full_state_dict if get_rank() >= 2 else lambda: job.advance(engine))
+
+    for error in ranks(4, run, fresh=True):
+        assert "OrderError: The ranks are out of step" in error
+
+
 def test_layouts_that_cannot_work_are_refused_by_name(ranks):
     def run():
         def error(machines, size):

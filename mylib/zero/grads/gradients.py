@@ -18,7 +18,7 @@ from mylib.comm import Topology, Work
 from mylib.torch_versions import grad_of, ignoring_subclasses, zero_each
 from mylib.zero.grads.averaging import Averager, AveragingSchedule
 from mylib.zero.grads.quantized import QuantizedReduction
-from mylib.zero.grads.staging import BUCKETS_IN_FLIGHT, Packing, staging_for
+from mylib.zero.grads.staging import Packing, staging_for
 from mylib.zero.params.bucket import Bucket
 from mylib.zero.plan.settings import Place, Settings
 from mylib.zero.storage.offloader import Kind, Movable, Offloader
@@ -266,7 +266,8 @@ class Gradients:
         is_bursty = self._allocator.copier is not None and self._stage == 3
         burst = max(per_unit.values(), default=0) if is_bursty else 0
         self.tiler = Tiler(self._allocator, Place.DEVICE, behind=burst)
-        window = max(burst, BUCKETS_IN_FLIGHT)
+        # Nor should a rank wait for the slow link before it has gone on to the next unit.
+        window = max([2, *(per_unit.values() if self._stage == 3 else ())])
         self._averager = Averager(self._replicate, self._settings.reduction_dtype, window)
         counts = [len(self._staging.pieces[bucket]) for bucket in self.buckets]
         self._squares = torch.zeros(sum(counts), dtype=torch.float64, device=self._group.device)
@@ -340,6 +341,8 @@ class Gradients:
             return partial(self._start_all_gather, bucket)
         has_replicas = self._replicate.size > 1
         if has_replicas and self._averaging.note_reduction(bucket, may_be_last=self.expects_update):
+            if self._group.device.type == "cpu":
+                self._staging.finish()  # The earlier ones are done by now, and the link is idle.
             self._being_averaged.add(bucket)
             return partial(self._start_averaging, bucket)
         return None
