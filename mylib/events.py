@@ -64,7 +64,16 @@ class Resumed:
     mlflow_run_id: str | None
 
 
-Event = Started | Stepped | Logged | Saved | Resumed
+@dataclass(frozen=True)
+class Straggling:
+    """The `slow` ranks hold the others up at nearly every step, or none does any more."""
+
+    rank: int
+    slow: tuple[int, ...]
+    message: str
+
+
+Event = Started | Stepped | Logged | Saved | Resumed | Straggling
 Reader = Callable[[Event], None]
 
 

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mylib.comm import order
+from mylib.comm import order, waiting
 from mylib.comm.gloo import GlooTransport
+from mylib.comm.heartbeat import Heartbeat
 from mylib.comm.machines import Machines, count_sent, machine_id
 from mylib.comm.nccl import NcclTransport
 from mylib.comm.shm.transport import connect as connect_shared_memory
@@ -26,6 +27,8 @@ from mylib.errors import OrderError, PeerError
 _HEADER = struct.Struct("qIq")
 _FRAME_BYTES = 512
 _INLINE_BYTES = _FRAME_BYTES - _HEADER.size
+# A rank may exit while the last collective that it took part in is still arriving here.
+_SECONDS_AFTER_A_LOSS = 2.0
 
 T = TypeVar("T")
 
@@ -40,8 +43,13 @@ class Group:
     or a PeerError the collectives no longer pair up, so every later call raises that error again.
     """
 
-    def __init__(self, device: torch.device, split: Split, choice: str) -> None:
-        """Every rank of the world calls it with the same split, and gets the group it is in."""
+    def __init__(
+        self, device: torch.device, split: Split, choice: str, heartbeat: Heartbeat | None = None
+    ) -> None:
+        """Every rank of the world calls it with the same split, and gets the group it is in.
+
+        A group that may span machines, and isn't the world, is given the world's `heartbeat`.
+        """
         self.failure: Exception | None = None
         self._log = order.CallLog(dist.get_rank())
         self._successors: dict[str, str] = {}  # The label that followed each one last time.
@@ -50,7 +58,10 @@ class Group:
         self._choice = choice
         self._subgroups: dict[Split, Group] = {split: self}
         name = self._open_backend(device, split, choice)
-        self._watchdog = Watchdog(self._log, self.ranks, f"mylib/{name}", self._is_busy)
+        self.heartbeat = heartbeat or Heartbeat(self.machines)
+        self._watchdog = Watchdog(
+            self._log, self.ranks, f"mylib/{name}", self._is_busy, self.heartbeat
+        )
         self._choose_transport(choice)
 
     def subgroup(self, split: Split) -> "Group":
@@ -87,7 +98,7 @@ class Group:
         """Every rank's payload, once all have reached `label` by the same steps."""
         self._log.add(label)
         self._checked = label
-        return self._guarded(lambda: self._exchange(payload))
+        return waiting.on_host(lambda: self._guarded(lambda: self._exchange(payload)))
 
     def any(self, label: str, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Each flag that is set on some rank."""
@@ -96,17 +107,17 @@ class Group:
     def start_all_gather(self, whole: Tensor, shard: Tensor) -> Work:
         count_sent(shard.nbytes * len(self._remote))
         work = self._guarded(lambda: self.transport.start_all_gather(whole, shard))
-        return Pending(lambda: self._guarded(work.wait))
+        return self._timed(work)
 
     def start_reduce_scatter(self, whole: Tensor, consume: Consumer) -> Work:
         count_sent(whole.nbytes // self.size * len(self._remote))
         work = self._guarded(lambda: self.transport.start_reduce_scatter(whole, consume))
-        return Pending(lambda: self._guarded(work.wait))
+        return self._timed(work)
 
     def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
         count_sent(int(counts[self.rank, self._remote].sum()) * sent.element_size())
         work = self._guarded(lambda: self.transport.start_all_to_all(received, sent, counts))
-        return Pending(lambda: self._guarded(work.wait))
+        return self._timed(work)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite a contiguous tensor with `source`'s. It follows a `check` or an `exchange`."""
@@ -122,6 +133,7 @@ class Group:
 
     def close(self) -> None:
         self._watchdog.stop()
+        self.heartbeat.stop()
         for group in self._subgroups.values():
             group._general.close()
             group.transport.close()
@@ -153,6 +165,11 @@ class Group:
     def _is_busy(self) -> bool:
         # The watchdog's thread calls this, perhaps while a subgroup is being added.
         return any(group._general.is_busy() for group in list(self._subgroups.values()))
+
+    def _timed(self, work: Work) -> Work:
+        if self.size == 1:
+            return Pending(lambda: self._guarded(work.wait))
+        return Pending(lambda: waiting.on_device(self.device, lambda: self._guarded(work.wait)))
 
     def _exchange(self, payload: bytes) -> list[bytes]:
         header = _HEADER.pack(self._log.length, self._log.digest, len(payload))
@@ -194,10 +211,17 @@ class Group:
             self._watchdog.host_waits = False
 
     def _explain(self, error: Exception) -> Exception:
-        if verdict := self._watchdog.last_verdict():
+        found = self.heartbeat.await_verdict()
+        # The watchdog's store may be on the silent machine, and would never answer.
+        if not found.is_silent and (verdict := self._watchdog.last_verdict()):
             return OrderError(verdict)
-        ended = self._watchdog.ended_ranks()
-        cause = f"The program has ended on {order.name_ranks(ended)}." if ended else error
+        if found.loss:
+            return PeerError(
+                f"{found.loss} Rank {self.ranks[self.rank]} was waiting at {self._log.last}. A "
+                "restart goes on from the last save in checkpoint.dir: see docs/clusters.md."
+            )
+        ended = self._watchdog.first_to_end()
+        cause = error if ended is None else f"The program has ended on rank {ended}."
         return PeerError(
             f"{cause} Rank {self.ranks[self.rank]} was waiting at {self._log.last}, which every "
             "rank must reach. If the other rank failed, its own error is the cause."
@@ -208,7 +232,10 @@ class Group:
             raise OrderError(self._watchdog.verdict)
         if self._watchdog.abandoned:
             raise PeerError("Another rank has left.")
-        if time.monotonic() - self._waiting_since > TIMEOUT.total_seconds():
+        waited = time.monotonic() - self._waiting_since
+        if self.heartbeat.verdict.loss and waited > _SECONDS_AFTER_A_LOSS:
+            raise PeerError(self.heartbeat.verdict.loss)
+        if waited > TIMEOUT.total_seconds():
             raise PeerError(f"No answer from the other ranks for {TIMEOUT} (h:mm:ss).")
 
 

@@ -6,9 +6,12 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 
 import psutil
 import torch.distributed as dist
+
+from mylib import torch_versions
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
@@ -44,6 +47,28 @@ def default_variables(**values: str) -> Iterator[None]:
     finally:
         for name in unset:
             del os.environ[name]
+
+
+def own_address() -> str:
+    """Where the other machines reach this one's groups. Call it once the groups are made."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    for held in psutil.net_if_addrs().get(chosen, ()):
+        if held.family == socket.AF_INET:
+            return held.address
+    if is_local_run():
+        return "127.0.0.1"
+    store = torch_versions.default_store()
+    return _shared_address(store, dist.get_rank(), dist.get_world_size()) or socket.gethostname()
+
+
+def serve_store(host: str, port: int, size: int | None, timeout: timedelta) -> dist.TCPStore:
+    """A store on that one address. Left to itself, TCPStore listens on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, size, True, timeout, master_listen_fd=listener.detach(), use_libuv=False
+    )
 
 
 def master_has_ended() -> bool:

@@ -8,6 +8,7 @@ import json
 import threading
 import zlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 
@@ -66,7 +67,7 @@ def out_of_step(ranks_by_label: dict[str, list[int]]) -> str:
     return f"The ranks are out of step: {', while '.join(places)}. {_RULE}"
 
 
-def name_ranks(ranks: list[int]) -> str:
+def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 

@@ -42,6 +42,7 @@ class Topology:
         """A collective."""
         ranks = tuple(range(dist.get_world_size()))
         world = Group(device, (ranks,), transport)
+        world.heartbeat.start(world.exchange)
         # A lone rank sends nothing, and gloo is the transport that then sets nothing up.
         alone = Group(device, tuple((rank,) for rank in ranks), "gloo")
         return cls(world=world, shard=world, replicate=alone, batch=world, sequence=alone)
@@ -51,9 +52,10 @@ class Topology:
         ranks = self.world.ranks
         neighbours = tuple(ranks[start : start + size] for start in range(0, len(ranks), size))
         # Even if it has every rank, or its all-to-alls would queue behind the gradients.
-        sequence = Group(self.device, neighbours, transport)
+        sequence = Group(self.device, neighbours, transport, self.world.heartbeat)
         sequence.follow(self.world)
-        batch = Group(self.device, tuple(ranks[start::size] for start in range(size)), "gloo")
+        strided = tuple(ranks[start::size] for start in range(size))
+        batch = Group(self.device, strided, "gloo", self.world.heartbeat)
         return replace(self, batch=batch, sequence=sequence)
 
     def with_replicas(self, shard_ranks: int) -> "Topology":

@@ -1,7 +1,5 @@
 """A thread that compares this rank's call log with its neighbours' while the rank stands still."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,10 +10,14 @@ import torch.distributed as dist
 
 from mylib import torch_versions
 from mylib.comm.blocking import ranks_awaited_by, waits_for_work
+from mylib.comm.board import Board
+from mylib.comm.heartbeat import Heartbeat, end_process
 from mylib.comm.network import master_has_ended
 from mylib.comm.order import KEPT_LABELS, CallLog, Progress, disagreement, out_of_step
 
 _TICK_SECONDS = 0.5
+# All ranks ask one store. In a job with more than this many, the ticks are longer in proportion.
+_RANKS_AT_FULL_RATE = 512
 # An asynchronous collective of the user's can look like a deadlock for a while.
 _TICKS_TO_CALL_DEADLOCK = 20
 # Long enough for a host that can hear of the fault to raise it as an error.
@@ -34,16 +36,22 @@ class Watchdog:
     """
 
     def __init__(
-        self, log: CallLog, ranks: Sequence[int], name: str, device_waits: Callable[[], bool]
+        self,
+        log: CallLog,
+        ranks: Sequence[int],
+        name: str,
+        device_waits: Callable[[], bool],
+        heartbeat: Heartbeat,
     ) -> None:
         self.verdict: str | None = None
         self.abandoned = False  # A neighbour ended before it got as far as this rank.
         self.host_waits = False
         self._device_waits = device_waits
+        self._heartbeat = heartbeat
         self._log = log
         self._rank, self._ranks = dist.get_rank(), ranks
         self._server: dist.Store | None = None  # Rank 0 keeps it open for the last post.
-        self._store: dist.Store | None = None
+        self._board: Board | None = None
         self._master_ended = False
         self._posted: Progress | None = None
         self._watched = threading.get_ident()
@@ -54,13 +62,14 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="mylib-watchdog", daemon=True)
         if len(ranks) > 1:
             self._server = torch_versions.default_store()
-            self._store = dist.PrefixStore(name, torch_versions.own_connection(self._server))
+            self._board = Board(name, torch_versions.own_connection(self._server))
             self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        # The store may be on a machine that has fallen silent, and then the thread never ends.
+        while self._thread.is_alive() and not self._heartbeat.verdict.is_silent:
+            self._thread.join(_TICK_SECONDS)
 
     def last_verdict(self) -> str | None:
         """The verdict, even if it was posted since the last tick."""
@@ -68,28 +77,30 @@ class Watchdog:
             self.verdict = self.verdict or self._fetch("verdict")
         return self.verdict
 
-    def ended_ranks(self) -> list[int]:
-        try:
-            posts = [self._read(rank) for rank in self._ranks]
-        except RuntimeError:
-            return []
-        return [post.rank for post in posts if post and post.ended]
+    def first_to_end(self) -> int | None:
+        with suppress(RuntimeError):
+            if rank := self._fetch("ended"):
+                return int(rank)
+        return None
 
     def _watch(self) -> None:
         length, stuck_ticks = -1, 0
-        while not self._stopping.wait(_TICK_SECONDS) and dist.is_initialized():
+        tick = _TICK_SECONDS * max(1.0, dist.get_world_size() / _RANKS_AT_FULL_RATE)
+        while not self._stopping.wait(tick) and dist.is_initialized():
             stands_still, length = length == self._log.length, self._log.length
             if stands_still:
                 self._post_and_compare()
             else:
                 self._deadlocked_ticks = dict.fromkeys(self._neighbours, 0)
-            doomed = self.verdict or self.abandoned or self._master_ended
+            loss = self._heartbeat.verdict.loss
+            doomed = self.verdict or loss or self.abandoned or self._master_ended
             stuck_ticks = stuck_ticks + 1 if doomed and stands_still and self._device_waits() else 0
             if stuck_ticks >= _TICKS_TO_END_PROCESS:
                 self._end_process()
         with suppress(RuntimeError):
             self._post(replace(self._log.progress(), ended=True))
-        self._store = self._server = None
+            self._post_if_first("ended", str(self._rank))
+        self._board = self._server = None
 
     def _post_and_compare(self) -> None:
         awaited = [] if self.host_waits else ranks_awaited_by(self._watched)
@@ -103,13 +114,13 @@ class Watchdog:
             self._post(ours)
             self._compare(ours)
         except RuntimeError:  # The store went with its host, or its connection was dropped.
-            self._store, self._master_ended = None, master_has_ended()
+            self._board, self._master_ended = None, master_has_ended()
 
     def _compare(self, ours: Progress) -> None:
         self.verdict = self.verdict or self._fetch("verdict")
         # If any two ranks differ then two neighbours do, so nobody needs to read every post.
         for rank in self._neighbours:
-            if self.verdict or self._store is None or (theirs := self._read(rank)) is None:
+            if self.verdict or (theirs := self._read(rank)) is None:
                 continue
             self.abandoned |= theirs.ended and theirs.length < ours.length
             fault = disagreement([self._log.progress(KEPT_LABELS), theirs])
@@ -119,39 +130,32 @@ class Watchdog:
             if self._deadlocked_ticks[rank] >= _TICKS_TO_CALL_DEADLOCK:
                 fault = fault or deadlock
             if fault is not None:
-                if self._store.add("faults", 1) == 1:
-                    self._publish("verdict", fault)
+                self._post_if_first("verdict", fault)
                 self.verdict = self._fetch("verdict") or fault
 
     def _end_process(self) -> None:
-        cause = self.verdict or "The program has ended on another rank."
-        print(
-            f"mylib: {cause} Rank {self._rank}'s GPU was waiting at {self._log.last}, which "
-            "every rank must reach. That wait can't be interrupted, so the process ends here.",
-            file=sys.stderr,
-            flush=True,
+        loss = self._heartbeat.verdict.loss
+        cause = self.verdict or loss or "The program has ended on another rank."
+        end_process(
+            f"{cause} Rank {self._rank}'s GPU was waiting at {self._log.last}, which "
+            "every rank must reach. That wait can't be interrupted, so the process ends here."
         )
-        os._exit(1)
 
     def _post(self, post: Progress) -> None:
-        if post != self._posted:
-            self._publish(str(self._rank), post.encode())
+        if post != self._posted and (board := self._board) is not None:
+            board.post(str(self._rank), post.encode())
         self._posted = post
 
     def _read(self, rank: int) -> Progress | None:
         text = self._fetch(str(rank))
         return None if text is None else Progress.decode(text)
 
-    def _publish(self, key: str, text: str) -> None:
-        if (store := self._store) is not None:
-            store.set(key, text)
-            store.add(f"{key}/writes", 1)
+    def _post_if_first(self, key: str, text: str) -> None:
+        if (board := self._board) is not None:
+            board.post_if_first(key, text)
 
     def _fetch(self, key: str) -> str | None:
-        """`get` waits for a missing key. torch 2.2 has no `check`, and `compare_set` can crash."""
-        store = self._store
-        is_there = store is not None and store.add(f"{key}/writes", 0)
-        return store.get(key).decode() if store is not None and is_there else None
+        return None if (board := self._board) is None else board.read(key)
 
 
 def _deadlock(ours: Progress, theirs: Progress) -> str | None:

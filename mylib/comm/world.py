@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import secrets
 import socket
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -11,11 +13,12 @@ import torch.distributed as dist
 
 from mylib import torch_versions
 from mylib.comm.allocation import adopt_allocation
-from mylib.comm.network import is_local_run, on_shared_interface
+from mylib.comm.network import is_local_run, on_shared_interface, serve_store
 from mylib.errors import ConfigError, MylibError
 
 TIMEOUT = timedelta(minutes=30)
 DEFAULT_PORT = 29500
+_POLL_SECONDS = 0.01
 
 # The world's ranks, divided into groups. Each rank is in exactly one.
 Split = tuple[tuple[int, ...], ...]
@@ -151,20 +154,46 @@ def _open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Other machines can't reach it, if all ranks are on this one."""
     if size == 1:
         return dist.HashStore()
-    if not is_local_run() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if is_agents or not is_local_run():
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        return dist.PrefixStore("default_pg", store)  # As torch does with a store that it shares.
+        # "default_pg" is the prefix that torch itself gives a store that it shares.
+        name = _name_this_start(store, rank, size, timeout) if is_agents else "default_pg"
+        return dist.PrefixStore(name, store)
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank > 0:
         return dist.TCPStore(host, port, size, False, timeout, use_libuv=False)
-    # Left to itself, TCPStore listens on every interface.
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        return serve_store(host, port, size, timeout)
     except OSError as error:
         raise MylibError(
             f"Rank 0 can't listen on {host}:{port} ({error.strerror}). Choose another MASTER_PORT."
         ) from error
-    return dist.TCPStore(
-        host, port, size, True, timeout, master_listen_fd=listener.detach(), use_libuv=False
-    )
+
+
+def _name_this_start(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A new name that all ranks share, for their keys in the store of torchrun's agent.
+
+    That store outlasts a restart, so under an old name a rank would find the addresses of dead
+    ones. torchrun's count of restarts won't do, as each agent has its own. So every rank draws a
+    ticket that was never used, and rank 0 answers the tickets until all ranks have the name.
+    """
+    if rank > 0:
+        name = store.get(f"mylib/ticket/{store.add('mylib/tickets', 1)}").decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, deadline = f"mylib/{secrets.token_hex(8)}", time.monotonic() + timeout.total_seconds()
+    # This start's tickets are among the last that were drawn, and those yet to be.
+    answered = max(0, store.add("mylib/tickets", 0) - (size - 1))
+    while (joined := store.add(f"{name}/joined", 0) + 1) < size:
+        if time.monotonic() > deadline:
+            raise MylibError(
+                f"Only {joined} of the {size} ranks have started after {timeout} (h:mm:ss). See "
+                "the output on the other machines."
+            )
+        drawn = store.add("mylib/tickets", 0)
+        for ticket in range(answered, drawn):
+            store.set(f"mylib/ticket/{ticket + 1}", name)
+        answered = drawn
+        time.sleep(_POLL_SECONDS)
+    return name

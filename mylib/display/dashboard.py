@@ -86,7 +86,7 @@ class Dashboard:
         old = self._drawn
         if old is None or (new.status, new.saved) != (old.status, old.saved):
             return True
-        is_news = new.ended or new.notices != old.notices
+        is_news = new.ended or (new.notices, new.straggling) != (old.notices, old.straggling)
         return is_news or new.seconds - old.seconds >= redraw_interval(new.seconds)
 
     def _draw_logs(self, snapshot: Snapshot) -> None:

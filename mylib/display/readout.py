@@ -93,6 +93,8 @@ def alerts(snapshot: Snapshot) -> Markup:
         notice("warning", f"Rank {rank.rank} is waiting here:", rank.stack[-_DETAIL:])
         for rank in stalled
     ]
+    if snapshot.straggling:
+        found.append(notice("warning", snapshot.straggling.message))
     found += [notice("warning", text[:_DETAIL]) for text in snapshot.notices[-_MAX_NOTICES:]]
     return tag("div.stack", *found) if found else Markup()
 
@@ -117,10 +119,11 @@ def charts(snapshot: Snapshot, compared: Sequence[Curve] = ()) -> Markup:
 
 
 def ranks(snapshot: Snapshot) -> Markup:
+    slow = set(snapshot.straggling.slow if snapshot.straggling else ())
     rows = (
         (
             str(rank.rank),
-            status(rank.state),
+            join([status(rank.state), pill("Slow", "warning") if rank.rank in slow else None]),
             rank.device,
             f"{rank.step:,}",
             units.size(rank.peak_bytes) if rank.peak_bytes else "",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from mylib.errors import RunFailed
-from mylib.events import Saved, Started
+from mylib.events import Saved, Started, Straggling
 
 Status = Literal["starting", "running", "stopping", "finished", "stopped", "failed"]
 # An interrupted rank was sound itself, but lost another that failed.
@@ -51,6 +51,7 @@ class Snapshot:
     ranks: tuple[RankView, ...] = ()
     started: Started | None = None
     saved: Saved | None = None
+    straggling: Straggling | None = None
     failure: RunFailed | None = None
     notices: tuple[str, ...] = ()
     mlflow_run_id: str | None = None

@@ -19,6 +19,7 @@ from mylib.engine.checkpointing.checkpointer import Checkpointer
 from mylib.engine.loader import ShardedLoader
 from mylib.engine.meter import Meter, describe_breakdown
 from mylib.engine.stepper import Stepper
+from mylib.engine.stragglers import Stragglers
 from mylib.engine.totals import Totals
 from mylib.engine.train_state import TrainState
 from mylib.errors import MylibError
@@ -87,6 +88,7 @@ class Engine(nn.Module):
         self._unfinished: Totals | None = None  # Of the script's `optimizer.step()`, until it ends.
         self._meter = Meter(self.device, breakdown=config.wall_clock_breakdown)
         self.switches = Switches(model, config)
+        self._stragglers = Stragglers(self.group)
         self._sequence_parallelism = SequenceParallelism(model, config)
         self.kernels = startup.prepare_kernels(config, self.device)
         tracking.attach(config, model, self.group.rank, weights=self.full_state_dict)
@@ -335,6 +337,8 @@ class Engine(nn.Module):
             self._stepper.log_skip(f"Step {self.global_steps}")
         if self.group.rank == 0:
             self._print_breakdown()
+            if self.group.size > 1:
+                self._stragglers.observe(totals.waited, self.last_metrics["perf/step_seconds"])
             warn_if_unused(self.topology.sequence)
         self._stepper.update_loss_scale(overflow=skipped)
         if train.skipped_in_a_row >= self.config.max_skipped_steps:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mylib.comm import waiting
 from mylib.comm.group import union_of
 from mylib.errors import MylibError
 from mylib.events import Request
@@ -18,8 +19,8 @@ from mylib.zero.params.weights import lost_edit_error
 from mylib.zero.state import ZeroState
 
 # A rank's sum of squares, loss, gradients' factor, signature of edits, checksum of weights, rate,
-# hash of dropped gradients, and requests.
-_NUMBERS = struct.Struct("ddddddIB")
+# seconds of waiting, hash of dropped gradients, and requests.
+_NUMBERS = struct.Struct("dddddddIB")
 
 Flags = NDArray[np.bool_]
 
@@ -32,6 +33,7 @@ class Totals:
     grad_scale: float  # What turns the stored gradients into the true ones.
     loss: float
     rates: tuple[float, ...]  # By rank.
+    waited: tuple[float, ...]  # By rank: the seconds that it has waited for others, in all.
     requests: Request
     buffer_flags: Flags
     reducer_flags: Flags
@@ -66,11 +68,12 @@ def exchange_totals(
     lost_flags = np.array([bucket in lost for bucket in zero.buckets], dtype=bool)
     parts = [zero.buffers.flags(edited_buffers), zero.reducer.flags(), zero.weights.flags()]
     flags = np.concatenate([*parts, zero.weights.written_flags(), lost_flags])
-    ours = (*(numbers[name] for name in wanted), rate, zero.grad_attributes.history(), requests)
+    on_host = (rate, waiting.seconds_so_far(world.device), zero.grad_attributes.history(), requests)
+    ours = (*(numbers[name] for name in wanted), *on_host)
     answers = world.exchange(label, _NUMBERS.pack(*ours) + np.packbits(flags).tobytes())
 
     columns = zip(*map(_NUMBERS.unpack_from, answers), strict=True)
-    all_squares, losses, factors, edit_totals, checksums, rates, histories, asked = columns
+    all_squares, losses, factors, edit_totals, checksums, rates, waited, histories, asked = columns
     flags = union_of([answer[_NUMBERS.size :] for answer in answers], len(flags))
     *parts, by_bucket = np.split(flags, np.cumsum([len(part) for part in parts]))
     written, lost_flags = by_bucket.reshape(2, len(zero.buckets))
@@ -84,6 +87,7 @@ def exchange_totals(
         grad_scale,
         sum(losses) / len(losses),
         rates,
+        waited,
         Request(int(np.bitwise_or.reduce(asked))),
         *parts,
     )

@@ -168,9 +168,12 @@ class Progress:
             self._pace.clear()
             remember(event.config)
             shown = replace(event, config=redact(event.config))
-            self.set(started=shown, total_steps=event.total_steps or self._facts.total_steps)
+            total_steps = event.total_steps or self._facts.total_steps
+            self.set(started=shown, total_steps=total_steps, straggling=None)
         elif isinstance(event, events.Saved):
             self.set(saved=event)
+        elif isinstance(event, events.Straggling):
+            self.set(straggling=event if event.slow else None)
         elif isinstance(event, events.Resumed):
             self._pace.clear()
             self.set(step=event.step, saved=events.Saved(event.rank, event.step, event.path))
