@@ -56,12 +56,27 @@ class Saved:
 
 @dataclass(frozen=True)
 class Resumed:
-    """A checkpoint was loaded. It names the MLflow run that it was saved in, if any."""
+    """A checkpoint was loaded. It names the MLflow run that it was saved in, if any.
+
+    `unsent_metrics` are those records of that run's journal that MLflow lacked at the save.
+    """
 
     rank: int
     step: int
     path: str
     mlflow_run_id: str | None
+    unsent_metrics: str = ""
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """The job has been started again, and may repeat steps that it has reported.
+
+    It names the job's MLflow run if no checkpoint does.
+    """
+
+    rank: int
+    mlflow_run_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,7 @@ class Straggling:
     message: str
 
 
-Event = Started | Stepped | Logged | Saved | Resumed | Straggling
+Event = Started | Stepped | Logged | Saved | Resumed | Restarted | Straggling
 Reader = Callable[[Event], None]
 
 

@@ -26,3 +26,9 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(quota // period, 1))
     return cores
+
+
+def restart_count() -> int:
+    """How often the Spark backend, or this machine's torchrun, has restarted the job."""
+    names = ("MYLIB_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return max(int(os.environ.get(name) or 0) for name in names)

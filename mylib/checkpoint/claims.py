@@ -20,6 +20,7 @@ import psutil
 from mylib.checkpoint import files
 from mylib.checkpoint.manifest import Damaged
 from mylib.errors import CheckpointError
+from mylib.processes import restart_count
 
 _PREFIX = ".claim-"
 _HOLDER = re.compile(r"([0-9]{1,20})-([0-9a-f]{8})-([0-9]{1,9})")
@@ -109,7 +110,9 @@ class Claim:
 
 def _check_ended(path: Path, holder: Holder) -> None:
     is_here = holder.machine == _this_machine()
-    if _is_held_here(path, holder) if is_here else _is_beating(path):
+    # The start before a restart may have been given up for lost while its process is only frozen.
+    goes_by_beats = not is_here or (restart_count() > 0 and holder.is_another_process_here)
+    if _is_beating(path) if goes_by_beats else _is_held_here(path, holder):
         place = "this machine" if is_here else _read(path).partition(" ")[2] or "another machine"
         raise CheckpointError(
             f"Another job is using checkpoint.dir, {path.parent}: process {holder.pid} on {place}. "

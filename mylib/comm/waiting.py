@@ -44,7 +44,7 @@ def on_device(device: torch.device, wait: Callable[[], None]) -> None:
 
 
 def seconds_so_far(device: torch.device) -> float:
-    """Since the process began. Call it only once the device's current stream has been waited for."""
+    """Since the process began. Call it only after a wait for the device's current stream."""
     global _seconds
     if _event_pairs:
         # A wait on any other stream holds up no compute, and may not have ended.

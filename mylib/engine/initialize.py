@@ -18,6 +18,7 @@ from mylib.config import Config, InvalidConfig, Problem, ResolvedConfig, Source,
 from mylib.engine.deepspeed import DeepSpeedEngine, shard_dataset
 from mylib.engine.engine import Engine
 from mylib.engine.loader import Collate, ShardedLoader
+from mylib.engine.restarts import Restart
 from mylib.errors import ConfigError, MylibError, Unsupported
 from mylib.optim.factory import Params, build_optimizer, build_scheduler
 
@@ -58,7 +59,9 @@ def initialize(
 
     own = {"optimizer": optimizer, "scheduler": lr_scheduler}
     replaced = [name for name, value in own.items() if value is not None and given[name]]
-    resolved = resolve_config(model, given.updated(dict.fromkeys(replaced)))
+    restart = Restart.of(topology.world, given)
+    kept = restart.batch_sizes() if restart else {}
+    resolved = resolve_config(model, given.updated(dict.fromkeys(replaced) | kept))
     for name in replaced if topology.world.rank == 0 else ():
         _log.warning("mylib uses the %s given to initialize, and not the config's.", name)
 
@@ -71,6 +74,8 @@ def initialize(
     scheduler = _make_scheduler(lr_scheduler, resolved, made)
     engine = DeepSpeedEngine(model, resolved, made, scheduler, loader)
     engine.collate_fn = collate_fn
+    if restart and made is not None:
+        restart.finish(resolved)
     return engine, made, loader, scheduler
 
 

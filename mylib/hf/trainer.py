@@ -80,10 +80,12 @@ class TrainerMixin(TrainerSaving):
             widen_outputs(model)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        if self._assumed is not None and self._assumed != self._assumptions():
-            self.optimizer = None
-        self._assumed = None
-        return super().train(self._prepare_checkpoints(resume_from_checkpoint), *args, **options)
+        resumed = self._prepare_checkpoints(resume_from_checkpoint)
+        with self._keeping_the_global_batch(resumed):
+            if self._assumed is not None and self._assumed != self._assumptions():
+                self.optimizer = None
+            self._assumed = None
+            return super().train(resumed, *args, **options)
 
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
         if not self.args.auto_find_batch_size:
@@ -209,7 +211,7 @@ class TrainerMixin(TrainerSaving):
         return int(count(self.args, self.get_train_dataloader(), *total)[-1])
 
     def _resolve_config(self, steps: int | None, trained: bool = True) -> ResolvedConfig:
-        config = training_config(self.args)
+        config = training_config(self.args).updated(self._kept_batch)
         if not steps:
             config = config.updated({"scheduler": None})
         if config.checkpoint.dir:

@@ -3,7 +3,7 @@
 import copy
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from mylib import checkpoint
 from mylib.checkpoint import distributed, files
 from mylib.checkpoint.folder import DeepSpeedSave
+from mylib.comm import current_topology
+from mylib.config.batches import Batch
 from mylib.engine import random_state
 from mylib.engine.checkpointing import from_deepspeed
 from mylib.engine.checkpointing.checkpointer import announce_new_run, announce_resume
@@ -20,6 +22,7 @@ from mylib.engine.checkpointing.hyperparameters import (
     differences,
     sample_functions,
 )
+from mylib.engine.restarts import Restart, given_batch
 from mylib.errors import CheckpointError
 from mylib.hf import deepspeed_state, run_folders
 from mylib.hf.arguments import training_config
@@ -42,6 +45,8 @@ class TrainerSaving(TrainerBase):
     _run_folder: Path | None = None
     _keep: int | None = None  # `save_total_limit`, while it is withheld from transformers.
     _initial: Hyperparameters | None = None
+    _restart: Restart | None = None
+    _kept_batch: Mapping[str, int] = {}  # The config's batch sizes, where a restart changes them.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes whole weights, or an adapter. In stage 3, every rank must call it."""
@@ -97,6 +102,27 @@ class TrainerSaving(TrainerBase):
                 self._keep, self.args.save_total_limit = self.args.save_total_limit, None
         return resumed
 
+    @contextmanager
+    def _keeping_the_global_batch(self, resumed: str | None) -> Iterator[None]:
+        """Trainer finds its place in the data by its step, so a step must take as many samples."""
+        args, config = self.args, training_config(self.args)
+        sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if not args.accelerator_config.split_batches:  # With that, the ranks play no part in it.
+            world, top = current_topology().world, Path(self._get_output_dir(None))
+            given = Batch(given_batch(config).total, *sizes)
+            self._restart = Restart(world, config, top, given, has_save=resumed is not None)
+            self._kept_batch = self._restart.batch_sizes()
+        if self._kept_batch:
+            kept = Batch(*self._kept_batch.values())
+            args.per_device_train_batch_size = kept.micro
+            args.gradient_accumulation_steps = kept.accumulation
+        try:
+            yield
+        finally:
+            if self._kept_batch:
+                args.per_device_train_batch_size, args.gradient_accumulation_steps = sizes
+            self._restart, self._kept_batch = None, {}
+
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         own = self._run_folder
         if own and run_folders.last_of_deepspeeds(own) == self.state.global_step:
@@ -121,7 +147,8 @@ class TrainerSaving(TrainerBase):
     def _named_arguments(self) -> dict[str, Any]:
         """The arguments that shape a run, and that neither the optimizer nor the schedule shows."""
         named = {name: getattr(self.args, name) for name in _NAMED_ARGUMENTS}
-        return named | {"per_device_train_batch_size": self._train_batch_size}
+        named["per_device_train_batch_size"] = self._train_batch_size
+        return named | {"the global batch": self.model_wrapped.config.train_batch_size}
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Only checks: the weights come with the optimizer's state, once there is an engine."""
@@ -138,6 +165,8 @@ class TrainerSaving(TrainerBase):
         # Trainer can't resume from the engine's save alone.
         engine.checkpointer.saves_at_end = False
         self._initial = initial = Hyperparameters.of(optimizer, scheduler)
+        if self._restart is not None:
+            self._restart.finish(engine.config)
         if folder is None:
             return
         if isinstance(checkpoint.newest(folder), DeepSpeedSave):

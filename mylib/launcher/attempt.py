@@ -44,6 +44,7 @@ class Attempt:
         self._ranks = ranks
         self._alive = set(ranks)
         self._supervisors: dict[wire.Link, set[int]] = {}
+        self._machines: dict[int, str] = {}  # By rank.
         self._workers: dict[int, wire.Link] = {}
         self._ended: dict[int, wire.Ended] = {}
         self._causes: list[causes.Cause] = []
@@ -119,7 +120,8 @@ class Attempt:
             case wire.Output(rank, text):
                 self._note_activity()
                 self._progress.write(rank, text)
-            case wire.SupervisorHello(pids) if link:
+            case wire.SupervisorHello(pids, machine) if link:
+                self._machines |= dict.fromkeys(pids, machine)
                 self._register_supervisor(link, pids)
             case wire.WorkerHello(rank) if link:
                 self._note_activity()
@@ -224,7 +226,14 @@ class Attempt:
         self._alive -= ranks
         for rank in sorted(ranks - self._ended.keys()):
             self._progress.set_rank(rank, state="killed")
-            summary = f"Rank {rank}'s supervisor was killed, or its machine was lost."
+            machine = self._machines[rank]
+            neighbours = sorted(
+                each for each, theirs in self._machines.items() if theirs == machine
+            )
+            summary = (
+                f"Rank {rank}'s supervisor was killed, or its machine was lost. That is {machine}, "
+                f"with rank{'s' * (len(neighbours) > 1)} {', '.join(map(str, neighbours))}."
+            )
             self._fail(causes.Cause(rank, summary))
 
     def _fail(self, cause: causes.Cause) -> None:

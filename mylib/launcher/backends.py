@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from mylib.environment.host.allocation import read_task
 from mylib.errors import MylibError
@@ -46,6 +46,9 @@ class Backend(Protocol):
 
     @property
     def can_restart(self) -> bool: ...
+
+    def prepare_restart(self, config: dict[str, Any], go_on: Callable[[], bool]) -> None:
+        """Before another attempt with this resolved config. It may change `ranks`, and may wait."""
 
     def supervisors(
         self, contact: wire.Contact, report: Callable[[str], None]
@@ -92,6 +95,9 @@ class Local:
     @property
     def can_restart(self) -> bool:
         return self.nodes.count == 1  # Nothing would tell the other machines to start again.
+
+    def prepare_restart(self, config: dict[str, Any], go_on: Callable[[], bool]) -> None:
+        pass
 
     @contextmanager
     def supervisors(self, contact: wire.Contact, report: Callable[[str], None]) -> Iterator[None]:

@@ -126,6 +126,12 @@ class Progress:
     def set(self, **facts: Any) -> None:
         self._facts = replace(self._facts, **facts)
 
+    def resize(self, ranks: range) -> None:
+        """For a restart on other ranks. Those that stay keep their logs."""
+        with self._lock:
+            self._ranks = {rank: self._ranks.get(rank, RankView(rank)) for rank in ranks}
+            self._logs = {rank: self._logs.get(rank, Log()) for rank in ranks}
+
     def set_rank(self, rank: int, **facts: Any) -> None:
         self._ranks[rank] = replace(self._ranks[rank], **facts)
 

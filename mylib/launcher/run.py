@@ -264,8 +264,14 @@ class Run:
         allowed = (facts.started.config.get("checkpoint") or {}).get("max_restarts") or 0
         if facts.restarts >= allowed or not self._job.backend.can_restart:
             return False
-        origin = "the last checkpoint" if self._has_checkpoint else "the beginning"
+        backend, ranks_before = self._job.backend, self._job.backend.ranks
         self._progress.set(status="starting", restarts=facts.restarts + 1)
+        backend.prepare_restart(facts.started.config, self._draw_unless_killed)
+        self._progress.resize(backend.ranks)
+        self._tracker(events.Restarted(0))
+        origin = "the last checkpoint" if self._has_checkpoint else "the beginning"
+        if backend.ranks != ranks_before:
+            origin += f", on {len(backend.ranks)} rank(s) in place of {len(ranks_before)}"
         self._progress.notify(
             f"Restart {facts.restarts + 1} of {allowed}, from {origin}. {cause.summary}"
         )

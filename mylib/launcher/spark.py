@@ -1,8 +1,10 @@
 """Runs the supervisors on a Spark cluster's executors, through TorchDistributor."""
 
 import os
+import re
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -26,13 +28,19 @@ _OR_ON_CPUS = f"To train on the CPUs, set spark.executorEnv.{_VISIBLE} to an emp
 # Before this, TorchDistributor starts one rank a task and waits for one a GPU (SPARK-41916).
 _SEVERAL_GPUS_SINCE = (4, 2)
 _WIND_DOWN_SECONDS = 1.0
+# Before a restart, how long Spark has to end the old tasks and to replace a lost executor.
+_RECOVERY_SECONDS = 15.0
+_POLL_SECONDS = 0.2
+_RESTARTS = "MYLIB_RESTART_COUNT"
+_LOST_EXECUTOR = re.compile(r"ExecutorLostFailure .*")
 
 
 class Spark:
     """The backend for a Spark cluster. Making one checks the cluster's GPU settings.
 
     TorchDistributor only places the processes, with one Spark job for each attempt. Events and
-    results come back over the links to the hub.
+    results come back over the links to the hub. Spark itself never retries such a job, as its one
+    stage is a barrier that gives the result.
     """
 
     shares_files = False
@@ -42,6 +50,9 @@ class Spark:
     def __init__(self, nproc: int | None) -> None:
         self._session = _active_session()
         self.variables = {k: v for k, v in os.environ.items() if k.startswith("MYLIB_")}
+        self.variables[_RESTARTS] = "0"
+        self._follows_cluster = nproc is None
+        self._job_group = ""
         if threads := self._setting(f"spark.executorEnv.{_THREADS}", ""):
             self.variables[_THREADS] = threads
         # The executors' setting decides. Users often hide the GPUs from the driver alone.
@@ -79,23 +90,47 @@ class Spark:
             )
         return int(amount)
 
-    def _count_ranks(self) -> int:
+    def _count_ranks(self, stuck_tasks: int = 0) -> int:
         """One for each executor, or for each of their GPUs."""
         try:
             tracker = self._session.sparkContext._jsc.sc().statusTracker()
-            executors = max(len(tracker.getExecutorInfos()) - 1, 1)  # The driver is listed too.
+            executors = len(tracker.getExecutorInfos()) - 1  # The driver is listed too.
         except Exception as error:
             raise MylibError(
                 "This Spark session doesn't list its executors: give nproc."
             ) from error
         if not self._gpus_a_task:
-            return executors
+            return max(executors - stuck_tasks, 1)
         tasks = max(int(self._setting(_GPUS_AN_EXECUTOR, "1")) // self._gpus_a_task, 1)
-        return executors * tasks * self._gpus_a_task
+        return max(max(executors, 1) * tasks - stuck_tasks, 1) * self._gpus_a_task
+
+    def prepare_restart(self, config: dict[str, Any], go_on: Callable[[], bool]) -> None:
+        """With no `nproc`, it takes as many of the ranks that are left as can share the batch."""
+        self.variables[_RESTARTS] = str(int(self.variables[_RESTARTS]) + 1)
+        self._cancel(self._job_group)
+        if not self._follows_cluster:
+            return
+        deadline = time.monotonic() + _RECOVERY_SECONDS
+        # Spark lists a silent executor for minutes, but its task doesn't end when it is cancelled.
+        while (free := self._count_ranks(self._count_stuck_tasks())) < len(self.ranks):
+            if time.monotonic() > deadline or not go_on():
+                break
+            time.sleep(_POLL_SECONDS)
+        samples = config.get("train_batch_size", 0) * (
+            size := config.get("sequence_parallel_size", 1)
+        )
+        counts = range(free, 0, -(self._gpus_a_task or 1))
+        self.ranks = range(next((n for n in counts if n % size == 0 == samples % n), free))
+
+    def _count_stuck_tasks(self) -> int:
+        tracker = self._session.sparkContext.statusTracker()
+        jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._job_group)))
+        stages = (tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds)
+        return sum(stage.numActiveTasks for stage in stages if stage)
 
     @contextmanager
     def supervisors(self, contact: wire.Contact, report: Callable[[str], None]) -> Iterator[None]:
-        group = f"mylib-{uuid.uuid4().hex}"
+        self._job_group = group = f"mylib-{uuid.uuid4().hex}"
         variables = self.variables | {wire.CONTACT_VARIABLE: contact.encode()}
         thread = threading.Thread(
             target=self._distribute,
@@ -109,7 +144,7 @@ class Spark:
         finally:
             # The workers have gone. Their tasks take a few more seconds, unless they never began.
             thread.join(_WIND_DOWN_SECONDS)
-            canceller = threading.Timer(30, self._cancel, args=(thread, group))
+            canceller = threading.Timer(30, lambda: thread.is_alive() and self._cancel(group))
             canceller.daemon = True
             canceller.start()
 
@@ -126,15 +161,17 @@ class Spark:
             )
             distributor.run(_supervise_one_rank, variables, self._wants_cpus)
         except Exception as error:
+            if lost := _LOST_EXECUTOR.search(str(error)):
+                report(f"Spark has lost an executor: {lost[0][:1000]}")
+                return
             report(
                 "Spark couldn't run the ranks. Every executor needs mylib and torch, and there "
                 f"must be a free task slot for each of the {len(self.ranks)}.\n{str(error)[:4000]}"
             )
 
-    def _cancel(self, thread: threading.Thread, group: str) -> None:
-        if thread.is_alive():
-            with suppress(Exception):
-                self._session.sparkContext.cancelJobGroup(group)
+    def _cancel(self, group: str) -> None:
+        with suppress(Exception):
+            self._session.sparkContext.cancelJobGroup(group)
 
 
 def _active_session() -> Any:

@@ -6,6 +6,7 @@ import os
 import select
 import selectors
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -108,7 +109,8 @@ class Supervisor:
                 self._workers.append(worker := Worker(rank, local_rank, capture))
                 if worker.process.stdout:
                     self._selector.register(worker.process.stdout, selectors.EVENT_READ, worker)
-            self._link.send(wire.SupervisorHello({w.rank: w.process.pid for w in self._workers}))
+            pids = {worker.rank: worker.process.pid for worker in self._workers}
+            self._link.send(wire.SupervisorHello(pids, socket.gethostname()))
             # A dead parent's forked children can hold the link open, so look at the parent too.
             while self._workers and os.getppid() == parent:
                 self._serve()

@@ -54,6 +54,7 @@ class Placed:
 @dataclass(frozen=True)
 class SupervisorHello:
     pids: dict[int, int]
+    machine: str
 
 
 @dataclass(frozen=True)

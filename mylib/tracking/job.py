@@ -130,6 +130,11 @@ def run_id() -> str | None:
     return tracker.reference if tracker and _job.is_tracked else None
 
 
+def unsent_metrics() -> str:
+    """What a checkpoint keeps of the metrics that are only on this machine so far."""
+    return _job.tracker.unsent_metrics() if _job.tracker else ""
+
+
 def flush(model: "nn.Module | None" = None) -> None:
     """The engine around `model` is done, or with no model, all are. The last one ends the run."""
     error = sys.exc_info()[1]

@@ -4,7 +4,8 @@ Format 1 is a folder that holds:
 
     job.json        the format, the destination, the job's name and when it began
     run.json        which run to write to, once that is known
-    records.jsonl   one JSON object a line: {"started"} or {"time", "step", "metrics"}
+    records.jsonl   one JSON object a line: {"started"}, {"time", "step", "metrics"},
+                    {"recovered"} with a checkpoint's records of metrics, or {"restarted"}
     end.json        the final status, once the records are complete
     artifacts/      files to upload
     incomplete      present if MLflow lacks some of the records for good
@@ -29,6 +30,8 @@ from mylib.tracking.destination import Destination
 from mylib.tracking.redact import redact
 
 FORMAT = 1
+# MLflow picks run ids, so a checkpoint saved before the server answers names its run by the job.
+PENDING = "pending-"
 Record = dict[str, Any]
 
 
@@ -96,6 +99,11 @@ class Journal:
 
     def run_reference(self) -> str | None:
         return self._get("run.json").get("reference")
+
+    def names_of_run(self) -> set[str]:
+        """Each reference by which a checkpoint of this job may name its run."""
+        names = (PENDING + self.folder.name, self.run_reference(), self.progress()[1])
+        return set(filter(None, names))
 
     def end(self, ending: dict[str, Any]) -> None:
         self._put("end.json", ending)

@@ -14,24 +14,26 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 
 from filelock import FileLock
 
 from mylib.errors import MylibError
 from mylib.redaction import MASK, redact_text
+from mylib.tracking import limits
 from mylib.tracking.destination import is_databricks
-from mylib.tracking.journal import Journal, Record
+from mylib.tracking.journal import PENDING, Journal, Record, waiting
 from mylib.tracking.provenance import describe_environment
 from mylib.tracking.store import ExperimentRefused, Store, directions
 from mylib.tracking.thinning import Thinning
-from mylib.tracking.tracker import PENDING, RENEW, Delivery
+from mylib.tracking.tracker import RENEW, Delivery
 
 _RECORDS_A_ROUND = 500
 _ROUND_SECONDS = 10.0
 _LONGEST_PAUSE = 30.0
 _RENEWAL_SECONDS = 30.0
+_EARLIER_SENDER_SECONDS = 15.0
 
 
 class Sender:
@@ -54,11 +56,12 @@ class Sender:
         self._thinning = Thinning()
         self._offset, self._run_id = journal.progress()
         self._store: Store | None = None
+        self._logged_before_restart: dict[str, set[int]] = {}
         self._uploaded: set[Path] = set()
         self.delivery = Delivery()
 
     def send_records(self, on_open: Callable[[], None] = lambda: None) -> None:
-        store, run_id = self._open()
+        _, run_id = self._open()
         on_open()
         while True:
             records, offset = self._journal.read(self._offset, _RECORDS_A_ROUND)
@@ -66,15 +69,25 @@ class Sender:
                 return
             for are_metrics, stretch in groupby(records, lambda record: "metrics" in record):
                 if are_metrics:
-                    self._send_metrics(list(stretch))
+                    self._send_metrics(_without(self._logged_before_restart, list(stretch)))
                 else:
                     for record in stretch:
-                        store.log_start(run_id, record["started"])
+                        self._send_milestone(record)
             self._note_omissions()
             self._offset = offset
             self._journal.note_progress(offset, run_id)
             if len(records) < _RECORDS_A_ROUND:
                 return
+
+    def _send_milestone(self, record: Record) -> None:
+        store, run_id = self._open()
+        if "started" in record:
+            store.log_start(run_id, record["started"])
+        elif "recovered" in record:
+            self._send_metrics(_without(store.logged_steps(run_id), record["recovered"]))
+        else:
+            # MLflow can't take a point back, so a step that is repeated keeps its first.
+            self._logged_before_restart = store.logged_steps(run_id)
 
     def _send_metrics(self, records: list[Record]) -> None:
         store, run_id = self._open()
@@ -135,6 +148,34 @@ class Sender:
         return store, self.delivery.run_id
 
 
+def _without(logged: dict[str, set[int]], records: list[Record]) -> list[Record]:
+    def new_points(record: Record) -> dict[str, float]:
+        step, points = record["step"], record["metrics"].items()
+        return {name: v for name, v in points if step not in logged.get(limits.fit_key(name), ())}
+
+    if not logged:
+        return records
+    return [{**record, "metrics": points} for record in records if (points := new_points(record))]
+
+
+def _finish_earlier_starts(journal: Journal, uri: str) -> None:
+    """Before a restarted job writes to its run, or an older status and points could come later.
+
+    An earlier start's sender on this machine is waited for. If it was killed, this does its work.
+    """
+    first_records, _ = journal.read(0, _RECORDS_A_ROUND)
+    if not any("restarted" in record or "recovered" in record for record in first_records):
+        return
+    for earlier in map(Journal, takewhile(journal.folder.__ne__, waiting())):
+        if journal.run_reference() in earlier.names_of_run():
+            # What fails stays on disk, for `python -m mylib.tracking`.
+            with suppress(Exception), FileLock(earlier.lock, _EARLIER_SENDER_SECONDS):
+                if earlier.start_time() is None:  # Its sender has finished, and the lock made this.
+                    shutil.rmtree(earlier.folder)
+                else:
+                    Sender(earlier, uri).finish()
+
+
 def explain(error: Exception) -> str:
     text = str(error) if isinstance(error, MylibError) else f"{type(error).__name__}: {error}"
     return redact_text(" ".join(text.split()))[:300]
@@ -167,11 +208,12 @@ def follow(
     with ThreadPoolExecutor(1) as background:
         described = background.submit(describe_environment, journal.artifacts)
         attempt(sender.connect)
+        while journal.run_reference() is None and not is_over():
+            time.sleep(0.1)
+        with suppress(OSError):  # Another sender may remove its journal at any moment.
+            _finish_earlier_starts(journal, uri)
         pause, artifacts_tried = _ROUND_SECONDS, False
         while not is_over():
-            if journal.run_reference() is None:
-                time.sleep(0.1)
-                continue
             if attempt(lambda: sender.send_records(lambda: report(sender.delivery))):
                 report(sender.delivery)
                 pause = _ROUND_SECONDS

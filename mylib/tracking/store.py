@@ -25,8 +25,8 @@ from mylib.errors import MylibError
 from mylib.redaction import redact_text
 from mylib.tracking import limits
 from mylib.tracking.destination import Destination, is_databricks
-from mylib.tracking.journal import Record
-from mylib.tracking.tracker import PENDING, Delivery
+from mylib.tracking.journal import PENDING, Record
+from mylib.tracking.tracker import Delivery
 
 _JOB_TAG = "mylib.job"
 _FAILURE_TAG = "mylib.failure"
@@ -112,6 +112,11 @@ class Store:
 
     def metric_history(self, run_id: str, name: str) -> list[Metric]:
         return list(self._client.get_metric_history(run_id, name))
+
+    def logged_steps(self, run_id: str) -> dict[str, set[int]]:
+        """The steps at which each of the run's metrics has a point."""
+        names = self.get_run(run_id).data.metrics
+        return {name: {each.step for each in self.metric_history(run_id, name)} for name in names}
 
     def download(self, run_id: str, artifact: str, folder: str) -> Path:
         return Path(self._client.download_artifacts(run_id, artifact, folder))

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -14,17 +15,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal
 
-from mylib.events import Event, Logged, Resumed, Started, Stepped
+from mylib.events import Event, Logged, Restarted, Resumed, Started, Stepped
 from mylib.processes import python_command
 from mylib.redaction import redact_text, remember
 from mylib.tracking import databricks
 from mylib.tracking.destination import MlflowContext, choose, is_local, is_switched_off
-from mylib.tracking.journal import Journal, Record
+from mylib.tracking.journal import PENDING, Journal, Record
 from mylib.tracking.redact import redact
 
 Outcome = Literal["FINISHED", "FAILED", "KILLED"]
-# MLflow picks run ids, so a checkpoint saved before the server answers names its run by the job.
-PENDING = "pending-"
 # The sender's request for new credentials. The answer is one line of JSON on its standard input.
 RENEW = b"renew\n"
 
@@ -34,6 +33,7 @@ _LOCAL_STORE_WAIT_SECONDS = 120.0
 # For a model's upload, and on a machine that won't be there to send the rest.
 _LONGEST_WAIT_SECONDS = 3600.0
 _LAST_RETRIES = 6
+_MOST_UNSENT_RECORDS = 10_000
 _STILL_SENDING = (
     "MLflow doesn't have all of this run yet. The rest is being sent in the background."
 )
@@ -92,8 +92,11 @@ class Tracker:
             # An untracked engine, such as a reference model's, may start before the run's own.
             if self._started is None or is_switched_off(self._started.config.get("mlflow") or {}):
                 self._started = event
-        elif isinstance(event, Resumed) and event.mlflow_run_id and self._may_switch_runs():
-            self._reference = event.mlflow_run_id
+        elif isinstance(event, Resumed | Restarted) and event.mlflow_run_id:
+            if self._may_switch_runs():
+                self._reference = event.mlflow_run_id
+            elif event.mlflow_run_id != self.reference:
+                return  # What it says of the metrics is about another run.
         self._inbox.append((time.time(), event))
 
     def successor(self) -> "Tracker":
@@ -138,6 +141,17 @@ class Tracker:
             f"Part of this run hasn't reached MLflow ({problem or 'the sender ended early'}). "
             f"It is kept in {self._journal.folder}. Send it with `python -m mylib.tracking`."
         )
+
+    def unsent_metrics(self) -> str:
+        """The latest records that MLflow doesn't have yet, as JSON. Empty if there are none."""
+        self._write()
+        records: list[Record] = []
+        if self._journal is not None:
+            with suppress(OSError):
+                records, _ = self._journal.read(self._journal.progress()[0], sys.maxsize)
+        each = (one for record in records for one in record.get("recovered", [record]))
+        metrics = [record for record in each if "metrics" in record]
+        return json.dumps(metrics[-_MOST_UNSENT_RECORDS:]) if metrics else ""
 
     def add_artifact(self, folder: Path) -> None:
         """Takes the folder over."""
@@ -209,6 +223,10 @@ class Tracker:
             elif isinstance(event, Stepped | Logged):
                 metrics = {name: float(value) for name, value in event.metrics.items()}
                 yield {"time": int(moment * 1000), "step": event.step, "metrics": metrics}
+            elif isinstance(event, Resumed) and event.unsent_metrics:
+                yield {"recovered": json.loads(event.unsent_metrics)}
+            elif isinstance(event, Restarted):
+                yield {"restarted": True}
 
     def _start(self, event: Started) -> Iterator[Record]:
         block = event.config.get("mlflow") or {}

@@ -166,6 +166,13 @@ def test_resuming_on_another_number_of_ranks_and_another_stage(ranks, tmp_path):
     assert_close(on_ranks(ranks, 2, resumable, 1, tmp_path, "checkpoint-4"), whole)
 
 
+def test_a_restart_on_other_ranks_keeps_the_global_batch(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    whole = on_ranks(ranks, 2, resumable, 2, tmp_path)
+    assert_close(on_ranks(ranks, 1, resumable, 2, tmp_path, "checkpoint-2"), whole)
+    assert_close(on_ranks(ranks, 2, resumable, 2, tmp_path, "checkpoint-4"), whole)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("stage", first_are_quick(1, STAGES[::-1]))
 def test_a_saved_model_loads_in_stock_libraries(ranks, stage, lora, tmp_path):

@@ -1,11 +1,14 @@
 """More than one machine: Spark executors, and network namespaces joined by a virtual cable."""
 
 import os
+import signal
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import mylib
@@ -110,6 +113,46 @@ def test_a_failure_on_an_executor_names_its_rank_and_ends_the_other(spark):
         job.result()
     eventually(lambda: all(is_gone(rank.pid) for rank in job.snapshot().ranks if rank.pid))
     eventually(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_spark_goes_on_after_the_loss_of_an_executor(spark, store, new_run, tmp_path, how):
+    """Spark replaces an executor that was killed. It keeps a frozen one, which is left out."""
+    from tests.runner import elastic
+
+    config = {
+        "checkpoint": {"dir": str(tmp_path / "saves"), "every_steps": 3, "max_restarts": 1},
+        "mlflow": {"tracking_uri": store},
+    }
+
+    def train():
+        os.environ.update(MYLIB_MACHINE=os.environ["RANK"], MYLIB_MACHINE_TIMEOUT="3")
+        return elastic.train(8, config, lambda engine: elastic.wait_if_told(tmp_path, engine))
+
+    executors = spark.sparkContext._jsc.sc().statusTracker().getExecutorInfos
+    eventually(lambda: len(executors()) == 3, 400)
+    (hold := tmp_path / "hold-5-2").touch()
+    job = mylib.launch(train, backend="spark", wait=False)
+    eventually(lambda: len(list(tmp_path.glob("hold-5-2.*"))) == 2 and job.snapshot().step == 5)
+    rank = psutil.Process(job.snapshot().ranks[0].pid)
+    executor = next(each for each in rank.parents() if each.name() == "java")
+    lost = [executor, *executor.children(recursive=True)]
+    try:
+        for process in lost:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(how)
+        hold.unlink()
+        elastic.assert_matches_plain_torch(job.result(400), 8)
+    finally:
+        for process in lost:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    [notice] = [each for each in job.snapshot().notices if each.startswith("Restart 1")]
+    assert os.uname().nodename in notice
+    assert how == signal.SIGKILL or "on 1 rank(s) in place of 2" in notice
+    run, steps = new_run()
+    assert (run.info.status, steps) == ("FINISHED", list(range(1, 9)))
 
 
 @pytest.fixture

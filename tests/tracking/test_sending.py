@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from mylib import events
 from mylib.tracking.__main__ import main as send_waiting
 from mylib.tracking.destination import MlflowContext
 from mylib.tracking.journal import Journal, homes
+from mylib.tracking.sender import Sender, follow
 from mylib.tracking.thinning import Thinning
 from mylib.tracking.tracker import Tracker
 
@@ -276,3 +278,48 @@ def test_thinning_keeps_early_steps_rare_metrics_and_a_bound(monkeypatch):
     assert [step for name, step in sent if name == "eval"] == list(range(500, 30_001, 500))
     assert len(sent) < 700 * (1 + math.log(30_000 / 100))
     assert thinning.held["a"]["step"] == 30_000
+
+
+def start_of_a_job(block, *first_events, steps):
+    tracker = Tracker(MlflowContext(Path.cwd(), None))
+    tracker(events.Started(0, 2, {"mlflow": block}, 10, "cpu", "shared", "avx2", None))
+    for event in (
+        *first_events,
+        *(events.Stepped(0, step, {"train/loss": step}) for step in steps),
+    ):
+        tracker(event)
+    return tracker
+
+
+def test_a_restart_sends_what_a_lost_machine_had_not(client, block, runs):
+    lost = start_of_a_job(block, steps=[1, 2])
+    lost.unsent_metrics()
+    [journal] = waiting()
+    Sender(journal).send_records()
+    for step in (3, 4):
+        lost(events.Stepped(0, step, {"train/loss": step}))
+    resumed = events.Resumed(0, 4, "saves/x", lost.reference, lost.unsent_metrics())
+    assert [record["step"] for record in json.loads(resumed.unsent_metrics)] == [3, 4]
+    lost.end("KILLED")
+    shutil.rmtree(journal.folder)
+
+    start_of_a_job(block, resumed, events.Restarted(0), steps=[5]).end("FINISHED")
+    assert send_waiting([]) == 0
+    [run] = runs()
+    assert history(client, run) == [(step, step) for step in range(1, 6)]
+
+
+def test_a_restart_before_any_save_finishes_the_first_start_and_doubles_no_point(
+    client, block, runs
+):
+    first = start_of_a_job(block, steps=[1, 2])
+    first.end("FAILED", "PeerError")
+    [earlier] = waiting()
+    start_of_a_job(block, events.Restarted(0, first.reference), steps=[1, 2, 3]).end("FINISHED")
+    [journal] = [each for each in waiting() if each.folder != earlier.folder]
+
+    follow(journal, block["tracking_uri"], lambda: False, lambda _: None)
+
+    [run] = runs()
+    assert (run.info.status, waiting()) == ("FINISHED", [])
+    assert history(client, run) == [(1, 1), (2, 2), (3, 3)]

@@ -238,7 +238,8 @@ class Checkpointer:
             self._spared = restoration.spared
         if wanted.progress:
             run_id = reader.manifest.summary.mlflow_run_id
-            events.emit(events.Resumed(group.rank, train.global_steps, path, run_id))
+            unsent = restoration.unsent_metrics if group.rank == 0 else ""
+            events.emit(events.Resumed(group.rank, train.global_steps, path, run_id, unsent))
         if group.rank == 0 and not quietly:
             step, changes = reader.save.step, restoration.changes
             if is_deepspeeds:

@@ -57,6 +57,7 @@ class Restoration:
             self.spared = self._progress.get("spared", 0)
             # A rank that the saved run didn't have keeps its own seed.
             self._generators = self._optional(f"random.{train.world.rank}")
+        self.unsent_metrics: str = self._optional("unsent_metrics") or ""
         self.client_state: dict[str, Any] = reader.value("client_state")
 
     def apply(self) -> None:

@@ -272,6 +272,9 @@ def _shared_values(
             "state": data_only(train.lr_scheduler.state_dict()),
             "functions": sample_functions(train.lr_scheduler),
         }
+    # Rank 0's machine may be lost with its journal, and no restart repeats the steps before a save.
+    if train.world.machines.count > 1 and (unsent := tracking.unsent_metrics()):
+        shared["unsent_metrics"] = unsent
     if config := descriptions.transformers_config(train.zero.model):
         shared[MODEL_CONFIG] = config
     if adapter := descriptions.lora_adapter(train.zero.model, names.entries, names.trained()):
