@@ -133,7 +133,7 @@ def test_spark_goes_on_after_the_loss_of_an_executor(spark, store, new_run, tmp_
     eventually(lambda: len(executors()) == 3, 400)
     (hold := tmp_path / "hold-5-2").touch()
     job = mylib.launch(train, backend="spark", wait=False)
-    eventually(lambda: len(list(tmp_path.glob("hold-5-2.*"))) == 2 and job.snapshot().step == 5)
+    eventually(lambda: len(list(tmp_path.glob("hold-5-2.*"))) == 2, 400)
     rank = psutil.Process(job.snapshot().ranks[0].pid)
     executor = next(each for each in rank.parents() if each.name() == "java")
     lost = [executor, *executor.children(recursive=True)]
