@@ -98,8 +98,8 @@ class Watchdog:
             if stuck_ticks >= _TICKS_TO_END_PROCESS:
                 self._end_process()
         with suppress(RuntimeError):
-            self._post(replace(self._log.progress(), ended=True))
             self._post_if_first("ended", str(self._rank))
+            self._post(replace(self._log.progress(), ended=True))
         self._board = self._server = None
 
     def _post_and_compare(self) -> None:
