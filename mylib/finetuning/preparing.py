@@ -18,6 +18,7 @@ from mylib.finetuning.data import Examples, Rows, tokenize
 from mylib.finetuning.output import Output, Record
 from mylib.finetuning.recipe import Method, Recipe
 from mylib.finetuning.results import Preview
+from mylib.processes import restart_count
 
 _EPOCHS = 3
 _BATCH_SIZE = 16
@@ -159,7 +160,8 @@ def _batch_size(recipe: Recipe, groups: int, earlier: Record) -> int:
         value if isinstance(value := recipe.config.value(key), int) else None
         for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     )
-    if recipe.batch_size or micro:
+    # A restart may have other ranks, and the place in the data follows from the batch size.
+    if recipe.batch_size or (micro and not (restart_count() and "batch_size" in earlier)):
         return recipe.batch_size or (micro or 1) * (passes or 1) * groups
     return int(earlier.get("batch_size", max(_BATCH_SIZE, groups)))
 
