@@ -145,6 +145,9 @@ class TrainerMixin(TrainerSaving):
         has_optimizer = getattr(self.optimizer, "engine", None) is engine
         if not is_current or (training and not has_optimizer):
             self._start_engine()
+        if training and self._restart is not None and self.engine is not None:
+            self._restart.finish(self.engine.config)
+            self._restart = None
         self.model_wrapped = self.deepspeed = self.engine
         return self.engine
 

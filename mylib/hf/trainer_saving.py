@@ -165,8 +165,6 @@ class TrainerSaving(TrainerBase):
         # Trainer can't resume from the engine's save alone.
         engine.checkpointer.saves_at_end = False
         self._initial = initial = Hyperparameters.of(optimizer, scheduler)
-        if self._restart is not None:
-            self._restart.finish(engine.config)
         if folder is None:
             return
         if isinstance(checkpoint.newest(folder), DeepSpeedSave):
