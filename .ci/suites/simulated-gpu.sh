@@ -13,6 +13,8 @@ some=(
     tests/engine/test_frozen_weights.py::test_a_matrix_that_thaws_trains_from_its_rounded_values_and_resumes
     tests/engine/test_replicas.py::test_{every_stage_and_placement_gives_torchs_weights_on_every_replica,an_overflow_on_one_replica_skips_the_step_on_all}
     tests/activations/test_memory.py
+    tests/runner/test_stragglers.py::test_a_real_slow_rank_reaches_the_log_and_the_dashboard
+    tests/runner/test_lost_machines.py::test_every_other_rank_names_the_lost_machine
     tests/activations/test_parity.py::test_{dropout,16_bits,autocast}
     tests/sequence/test_parity.py::test_{every_stage,with_every_switch}
     tests/sequence/test_use.py::test_{memory_falls_with_the_size_and_has_no_square_term,the_planner_predicts_the_peak_within_a_tenth}
