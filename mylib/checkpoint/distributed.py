@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from mylib import events
-from mylib.checkpoint import folder
+from mylib.checkpoint import folder, parts
 from mylib.checkpoint.folder import DeepSpeedSave, Folder, Save
 from mylib.checkpoint.manifest import Contents, Damaged, Manifest, Summary, merge
 from mylib.checkpoint.reader import Reader, reader_for
@@ -126,7 +126,8 @@ def open_verified(
 
     def verify() -> Reader:
         path, is_deepspeeds = Path(chosen[0][0]), chosen[0][1]
-        reader = reader_for(DeepSpeedSave(path, needs_optimizer) if is_deepspeeds else Save(path))
+        save = DeepSpeedSave(path, needs_optimizer) if is_deepspeeds else Save(path)
+        reader = reader_for(save, peers.rank, peers.size)
         folder.check_share(reader.save, peers.rank, peers.size)
         return reader
 
@@ -163,6 +164,7 @@ class PendingSave:
         self._hopeless = threading.Event()
         self._thread: threading.Thread | None = None
         self._counts = False
+        self._has_indexes = peers.size > parts.MOST_RANKS_IN_ONE_LIST
 
         def request() -> tuple[str, str]:
             return str(folder.tag_folder(folder.as_path(top), tag)), repr(not background)
@@ -195,7 +197,9 @@ class PendingSave:
         memory_bytes: int = 0,
     ) -> None:
         """In the background, training may then change all that `fill` gave to the writer."""
-        self._writer = Writer(self.save.path, self.peers.rank, file_bytes, memory_bytes)
+        self._writer = Writer(
+            self.save.path, self.peers.rank, file_bytes, memory_bytes, has_index=self._has_indexes
+        )
 
         def stage() -> str:
             # A cached mount may not show rank 0's folder yet. One that isn't shared fails later.
@@ -253,8 +257,7 @@ class PendingSave:
             time.sleep(_POLL_SECONDS)
 
     def _is_pending(self) -> bool:
-        failures = (self._report(rank, "failed") for rank in range(self.peers.size))
-        return folder.is_begun(self.save) and not any(map(Path.exists, failures))
+        return folder.is_begun(self.save) and not self._report("any", "failed").exists()
 
     def _join(self) -> None:
         if self._thread:
@@ -278,6 +281,8 @@ class PendingSave:
         except BaseException:
             with suppress(OSError):
                 self._report(self.peers.rank, "failed").touch(exist_ok=False)
+                # So that each waiting rank has one file to look for, and not one for every rank.
+                self._report("any", "failed").touch(exist_ok=False)
             raise
 
     def _commit_once_reported(self) -> None:
@@ -292,7 +297,7 @@ class PendingSave:
                     )
         self._commit()
 
-    def _report(self, rank: int, outcome: str) -> Path:
+    def _report(self, rank: int | str, outcome: str) -> Path:
         return self.save.path / f"rank-{rank}.{outcome}"
 
     def _commit(self) -> None:
@@ -310,12 +315,15 @@ class PendingSave:
             raise folder.in_use(
                 self.save.path.parents[1], f"seems to have deleted the unfinished {self.save.path}"
             )
-        contents = merge([Contents.model_validate_json(part) for part in self._parts])
         latest = self._summary.latest or folder.replaces_latest(self.save)
-        manifest = Manifest(
-            summary=self._summary.model_copy(update={"latest": latest}), contents=contents
-        )
+        summary = self._summary.model_copy(update={"latest": latest})
         try:
+            if self._has_indexes:
+                reports = [parts.Report.model_validate_json(part) for part in self._parts]
+                contents = parts.collect_tensors(self.save.path, reports)
+            else:
+                reports, contents = [], merge(list(map(Contents.model_validate_json, self._parts)))
+            manifest = Manifest(summary=summary, contents=contents, parts=[r.part for r in reports])
             manifest.check()
         except Damaged as damage:
             raise CheckpointError(f"The save in {self.save.path} {damage}.") from None

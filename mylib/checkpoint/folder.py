@@ -9,21 +9,28 @@ A tag's folder may also hold a save of DeepSpeed's, which is read and never writ
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from mylib.checkpoint import files
+from mylib.checkpoint import files, parts
 from mylib.checkpoint.claims import Holder
 from mylib.checkpoint.deepspeed import shards
 from mylib.checkpoint.deepspeed.archive import DamagedFile, Record
 from mylib.checkpoint.deepspeed.layout import Layout
-from mylib.checkpoint.manifest import MAX_MANIFEST_BYTES, Damaged, Extent, Manifest, Unreadable
+from mylib.checkpoint.manifest import (
+    MAX_MANIFEST_BYTES,
+    Contents,
+    Damaged,
+    Extent,
+    Manifest,
+    Unreadable,
+)
 from mylib.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -36,6 +43,7 @@ _FILES_AT_ONCE = 4  # One reader leaves a disk, and more so a cloud mount, mostl
 
 Folder = str | os.PathLike[str]
 Status = Literal["complete", "interrupted", "damaged", "unsupported"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -182,11 +190,22 @@ def check_whole(save: Save) -> Save:
     return save
 
 
-def check_sizes(save: Save) -> None:
-    for name, file in manifest_of(save).contents.files.items():
-        with blaming(save, name):
-            if (size := files.size_of(save.path / name)) != file.nbytes:
-                raise Damaged(f"has {size:,} bytes instead of {file.nbytes:,}")
+def part_of(save: Save, rank: int) -> Contents:
+    """The files and the pieces of one of the ranks that wrote a save of version 3."""
+    manifest = manifest_of(save)
+    with blaming(save, parts.index_file(rank)):
+        return parts.read_index(save.path, manifest, rank)
+
+
+def check_sizes(save: Save, rank: int = 0, ranks: int = 1) -> None:
+    """Of all the files or, in version 3, of one rank's share of the parts."""
+    manifest = manifest_of(save)
+    shares = (part_of(save, each) for each in _share(range(len(manifest.parts)), rank, ranks))
+    for contents in chain([manifest.contents], shares):
+        for name, file in contents.files.items():
+            with blaming(save, name):
+                if (size := files.size_of(save.path / name)) != file.nbytes:
+                    raise Damaged(f"has {size:,} bytes instead of {file.nbytes:,}")
 
 
 def check_share(save: Save, rank: int, ranks: int) -> None:
@@ -196,9 +215,18 @@ def check_share(save: Save, rank: int, ranks: int) -> None:
         records = sorted(layout_of(save).records, key=lambda record: -record.nbytes)
         check_records(save, records[rank::ranks])
         return
-    extents = manifest_of(save).contents.extents()
-    share = extents[len(extents) * rank // ranks : len(extents) * (rank + 1) // ranks]
-    by_file = [list(run) for _, run in groupby(share, key=lambda extent: extent.file)]
+    manifest = manifest_of(save)
+    _check_extents(save, _share(manifest.contents.extents(), rank, ranks))
+    for each in _share(range(len(manifest.parts)), rank, ranks):
+        _check_extents(save, part_of(save, each).extents())
+
+
+def _share(items: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
+    return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+
+
+def _check_extents(save: Save, extents: Sequence[Extent]) -> None:
+    by_file = [list(run) for _, run in groupby(extents, key=lambda extent: extent.file)]
     with ThreadPoolExecutor(_FILES_AT_ONCE, "mylib-check") as threads:
         list(threads.map(partial(_check_file, save), by_file))
 

@@ -9,7 +9,9 @@ from typing import Annotated, Literal, NamedTuple
 import xxhash
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-VERSION = 2  # It adds encodings. A save without any is version 1, which more releases can open.
+# Version 2 adds encodings, and version 3 an index for each rank. A save has the lowest version that
+# can describe it, which the most releases can open.
+VERSION = 3
 
 # The keys that tensors are filed under. The optimizer's are this prefix and torch's name for them.
 WEIGHT, BUFFER, VALUE, OPTIMIZER = "weight", "buffer", "value", "optimizer."
@@ -51,6 +53,7 @@ _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",("version":([0-9]{1,9}),
 
 Count = Annotated[int, Field(ge=0, lt=1 << 60)]
 Checksum = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+FileName = Annotated[str, Field(pattern=r"^[0-9a-z-]{1,64}\.safetensors$")]
 
 
 class Damaged(Exception):
@@ -75,15 +78,27 @@ class Piece(NamedTuple):
     checksum: Checksum
 
 
-class _Record(BaseModel):
+class Slicing(NamedTuple):
+    """Element `i` of a flattened tensor is in the files of rank `(offset + i) // length`."""
+
+    offset: Count
+    length: Count
+
+    def ranks_with(self, start: int, stop: int) -> range:
+        first, last = ((self.offset + each) // self.length for each in (start, stop - 1))
+        return range(first, last + 1) if start < stop else range(0)
+
+
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class StoredTensor(_Record):
+class StoredTensor(Record):
     dtype: str
     shape: Annotated[tuple[Count, ...], Field(max_length=64)]
     pieces: list[Piece]
     encoding: str | None = None  # `dtype` is then that of the decoded values.
+    slicing: Slicing | None = None  # In version 3, whose manifest lists no pieces.
 
     @property
     def numel(self) -> int:
@@ -99,6 +114,26 @@ class StoredTensor(_Record):
             return length * self.itemsize
         return -(-length // BLOCK) * ENCODINGS[self.encoding]
 
+    def elements_on(self, rank: int) -> range:
+        assert self.slicing is not None
+        start = rank * self.slicing.length - self.slicing.offset
+        return range(max(start, 0), min(start + self.slicing.length, self.numel))
+
+    def check_pieces(self, label: str, elements: range) -> None:
+        """They must be exactly those elements, in order."""
+        if not self.has_valid_encoding():
+            raise Damaged(f"gives {label} an impossible encoding")
+        runs = [(piece.start - elements.start, piece.length) for piece in self.pieces]
+        if not _tiles(runs, len(elements)):
+            raise Damaged(f"has pieces of {label} that don't add up to it")
+
+    def has_valid_slicing(self, parts: int) -> bool:
+        if self.slicing is None:
+            return not parts
+        if not parts or not self.slicing.length:
+            return False
+        return self.slicing.ranks_with(0, self.numel).stop <= parts
+
     def has_valid_encoding(self) -> bool:
         return self.encoding is None or (
             self.encoding in ENCODINGS
@@ -107,10 +142,18 @@ class StoredTensor(_Record):
         )
 
 
-class StoredFile(_Record):
+class StoredFile(Record):
     nbytes: Count
     header_bytes: Count
     header_checksum: Checksum
+
+
+class StoredPart(Record):
+    """One rank's files in version 3: the bytes of their data, and the index that lists them."""
+
+    nbytes: Count
+    index_bytes: Count
+    index_checksum: Checksum
 
 
 class Extent(NamedTuple):
@@ -122,10 +165,10 @@ class Extent(NamedTuple):
     checksum: str
 
 
-class Contents(_Record):
+class Contents(Record):
     """What one rank, or all of them, stored. `tensors` is by key, then by name."""
 
-    files: dict[Annotated[str, Field(pattern=r"^[0-9a-z-]{1,64}\.safetensors$")], StoredFile]
+    files: dict[FileName, StoredFile]
     tensors: dict[str, dict[str, StoredTensor]]
 
     def each_tensor(self) -> Iterator[tuple[str, str, StoredTensor]]:
@@ -146,8 +189,18 @@ class Contents(_Record):
         ]
         return sorted(headers + pieces)
 
+    def check_files(self) -> None:
+        runs: dict[str, list[tuple[int, int]]] = {name: [] for name in self.files}
+        for extent in self.extents():
+            if extent.file not in runs or extent.nbytes > MAX_PIECE_BYTES:
+                raise Damaged(f"has an impossible piece in {extent.file[:200]!r}")
+            runs[extent.file].append((extent.offset, extent.nbytes))
+        for name, file in self.files.items():
+            if not _tiles(runs[name], file.nbytes):
+                raise Damaged(f"has pieces in {name} that don't add up to it")
 
-class Summary(_Record):
+
+class Summary(Record):
     """What a save says about itself."""
 
     step: Count
@@ -160,22 +213,31 @@ class Summary(_Record):
     excluded: list[str] = Field(default_factory=list)  # Frozen weights that were left out.
 
 
-class Manifest(_Record):
-    version: Literal[1, 2] = 1
+class Manifest(Record):
+    version: Literal[1, 2, 3] = 1
     summary: Summary
     contents: Contents
+    parts: list[StoredPart] = Field(default_factory=list)  # By rank, in version 3.
 
     @property
     def nbytes(self) -> int:
-        return sum(file.nbytes for file in self.contents.files.values())
+        in_parts = sum(part.nbytes + part.index_bytes for part in self.parts)
+        return in_parts + sum(file.nbytes for file in self.contents.files.values())
 
     def encode(self) -> bytes:
         document = self.model_dump(mode="json")
         for key, name, tensor in self.contents.each_tensor():
+            entry = document["contents"]["tensors"][key][name]
+            if tensor.slicing is None:
+                del entry["slicing"]
             if tensor.encoding is None:
-                del document["contents"]["tensors"][key][name]["encoding"]
+                del entry["encoding"]
             else:
                 document["version"] = 2
+        if self.parts:
+            document["version"] = 3
+        else:
+            del document["parts"]
         body = json.dumps(document, separators=(",", ":")).encode()[1:]
         return b'{"checksum":"%s",%s' % (checksum(body).encode(), body)
 
@@ -201,20 +263,14 @@ class Manifest(_Record):
     def check(self) -> None:
         """Pieces tile both tensors and files, so no tensor can claim more than is on the disk."""
         for key, name, tensor in self.contents.each_tensor():
+            label = f"{key} {name!r}"
             if tensor.dtype not in DTYPES or math.prod(filter(None, tensor.shape)) >= 1 << 58:
-                raise Damaged(f"gives {key} {name!r} an impossible dtype or shape")
-            if not tensor.has_valid_encoding():
-                raise Damaged(f"gives {key} {name!r} an impossible encoding")
-            if not _tiles([(piece.start, piece.length) for piece in tensor.pieces], tensor.numel):
-                raise Damaged(f"has pieces of {key} {name!r} that don't add up to it")
-        runs: dict[str, list[tuple[int, int]]] = {name: [] for name in self.contents.files}
-        for extent in self.contents.extents():
-            if extent.file not in runs or extent.nbytes > MAX_PIECE_BYTES:
-                raise Damaged(f"has an impossible piece in {extent.file[:200]!r}")
-            runs[extent.file].append((extent.offset, extent.nbytes))
-        for name, file in self.contents.files.items():
-            if not _tiles(runs[name], file.nbytes):
-                raise Damaged(f"has pieces in {name} that don't add up to it")
+                raise Damaged(f"gives {label} an impossible dtype or shape")
+            # With parts, the pieces are in the ranks' indexes, and are checked as those are read.
+            tensor.check_pieces(label, range(0 if self.parts else tensor.numel))
+            if not tensor.has_valid_slicing(len(self.parts)):
+                raise Damaged(f"puts {label} on ranks that the save doesn't have")
+        self.contents.check_files()
         stored = self.model_tensors(aliases=False)
         for alias, name in self.summary.aliases.items():
             if name not in stored or alias in stored:

@@ -19,11 +19,13 @@ from mylib.checkpoint.folder import (
     check_sizes,
     layout_of,
     manifest_of,
+    part_of,
 )
 from mylib.checkpoint.manifest import (
     BLOCK,
     EXTRA_STATE,
     VALUE,
+    Contents,
     Damaged,
     Extent,
     Piece,
@@ -36,24 +38,27 @@ from mylib.errors import CheckpointError
 class Reader:
     """Every byte that it hands over has passed its checksum. It holds one piece for each key."""
 
-    def __init__(self, save: Save) -> None:
+    def __init__(self, save: Save, rank: int = 0, ranks: int = 1) -> None:
+        """Of several ranks that open a save together, each may check only its share of it."""
         self.save = save
         self.manifest = manifest_of(save)
         self.tensors = self.manifest.contents.tensors
         self._source = files.Source(save.path)
         self._held: dict[str, tuple[Piece, Tensor]] = {}
+        self._parts: dict[int, Contents] = {}  # In version 3, the indexes that have been read.
         # Before anything is allocated on the manifest's word.
-        check_sizes(save)
+        check_sizes(save, rank, ranks)
 
     def close(self) -> None:
         self._source.close()
         self._held.clear()
+        self._parts.clear()
 
     def fill(self, key: str, name: str, start: int, run: Tensor) -> None:
         """Fills a flat tensor, of any dtype and on any device, from element `start` on."""
         stored = self.tensors[key][name]
         in_place = run.is_cpu and run.stride(0) == 1 and run.dtype == self.dtype_of(stored)
-        for piece, low, high in _overlaps(stored, start, start + len(run)):
+        for piece, low, high in self._pieces_with(key, name, start, start + len(run)):
             part = run[low - start : high - start]
             if in_place and not stored.encoding and len(part) == piece.length:
                 self._read(piece, part)
@@ -72,7 +77,7 @@ class Reader:
             self.fill(key, name, start, run[: stop - start])
             ops.encode(run, blocks, curve)
             return
-        for piece, low, high in _overlaps(stored, start, stop):
+        for piece, low, high in self._pieces_with(key, name, start, stop):
             saved = self._blocks(stored, piece)[size(low - piece.start) : size(high - piece.start)]
             blocks[size(low - start) : size(high - start)] = saved
 
@@ -85,7 +90,8 @@ class Reader:
     def runs(self, key: str, name: str) -> Iterator[Tensor]:
         """A tensor's elements in order, a few megabytes at a time."""
         stored = self.tensors[key][name]
-        return (self._hold(key, stored, piece) for piece in stored.pieces)
+        pieces = self._pieces_with(key, name, 0, stored.numel)
+        return (self._hold(key, stored, piece) for piece, _, _ in pieces)
 
     def has_value(self, name: str) -> bool:
         return f"{name}.0" in self.tensors.get(VALUE, ())
@@ -100,6 +106,19 @@ class Reader:
                 raise Damaged(f"lists a tensor of {stored.dtype}, which this torch doesn't have")
         dtype: torch.dtype = getattr(torch, stored.dtype)
         return dtype
+
+    def _pieces_with(
+        self, key: str, name: str, start: int, stop: int
+    ) -> Iterator[tuple[Piece, int, int]]:
+        stored = self.tensors[key][name]
+        if stored.slicing is None:
+            yield from _overlaps(stored, start, stop)
+            return
+        for rank in stored.slicing.ranks_with(start, stop):
+            if rank not in self._parts:
+                self._parts[rank] = part_of(self.save, rank)
+            theirs, elements = self._parts[rank].tensors[key][name], stored.elements_on(rank)
+            yield from _overlaps(theirs, max(start, elements.start), min(stop, elements.stop))
 
     def _hold(self, key: str, stored: StoredTensor, piece: Piece) -> Tensor:
         if key not in self._held or self._held[key][0] is not piece:
@@ -163,8 +182,8 @@ class DeepSpeedReader(Reader):
                 into.copy_(tensor_of(view).reshape(-1)[start : start + length])
 
 
-def reader_for(save: Save) -> Reader:
-    return DeepSpeedReader(save) if isinstance(save, DeepSpeedSave) else Reader(save)
+def reader_for(save: Save, rank: int, ranks: int) -> Reader:
+    return DeepSpeedReader(save) if isinstance(save, DeepSpeedSave) else Reader(save, rank, ranks)
 
 
 def _overlaps(stored: StoredTensor, start: int, stop: int) -> Iterator[tuple[Piece, int, int]]:

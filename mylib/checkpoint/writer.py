@@ -4,6 +4,7 @@ The copy lets a caller reuse a tensor at once, wherever it lives, while threads 
 A background save is the same thing with enough buffers that the caller never waits for one.
 """
 
+import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,13 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mylib.checkpoint import files, values
+from mylib.checkpoint import files, parts, values
 from mylib.checkpoint.folder import data_file
 from mylib.checkpoint.manifest import (
     BLOCK,
     VALUE,
     Contents,
     Piece,
+    Slicing,
     StoredFile,
     StoredTensor,
     checksum,
@@ -30,16 +32,17 @@ from mylib.ops.swap import aligned_empty
 
 PIECE_BYTES = 4 << 20
 _THREADS = 2
-_FILES_PER_RANK = 128
+_FILES_PER_RANK, _FEWEST_FILES_PER_RANK, _FILES_IN_ALL = 128, 8, 1 << 15
 _SMALLEST_FILE, _LARGEST_FILE = 16 << 20, 512 << 20
 # A sync holds up a disk's other writes, so files are synced in batches. The bound keeps few open,
 # and little waiting on the local disk from which a cloud mount uploads.
 _UNSYNCED_BYTES = 1 << 30
 
 
-def file_bytes_for(rank_bytes: int) -> int:
+def file_bytes_for(rank_bytes: int, ranks: int = 1) -> int:
     """Few enough files for an object store, and buffers that are small beside the state."""
-    return min(max(rank_bytes // _FILES_PER_RANK, _SMALLEST_FILE), _LARGEST_FILE)
+    count = max(min(_FILES_PER_RANK, _FILES_IN_ALL // ranks), _FEWEST_FILES_PER_RANK)
+    return min(max(rank_bytes // count, _SMALLEST_FILE), _LARGEST_FILE)
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -56,7 +59,17 @@ class _Staged(NamedTuple):
 class Writer:
     """Uses three buffers of `file_bytes`, or as many as fit in `memory_bytes` if the disk lags."""
 
-    def __init__(self, folder: Path, rank: int, file_bytes: int, memory_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        rank: int,
+        file_bytes: int,
+        memory_bytes: int = 0,
+        *,
+        has_index: bool = False,
+    ) -> None:
+        self._has_index = has_index
+        self._index: bytes | None = None
         self._folder, self._rank, self._file_bytes = folder, rank, file_bytes
         self._most_buffers = max(_THREADS + 1, memory_bytes // file_bytes)
         self._files: dict[str, StoredFile] = {}
@@ -82,9 +95,20 @@ class Writer:
         for index, tensor in enumerate(encoded):
             self.add(VALUE, f"{name}.{index}", tensor)
 
-    def add_run(self, key: str, name: str, shape: tuple[int, ...], start: int, run: Tensor) -> None:
-        """Adds the elements from `start` on of a flattened tensor. Other calls add the rest."""
-        stored = self._stored(key, name, shape, run.dtype)
+    def add_run(
+        self,
+        key: str,
+        name: str,
+        shape: tuple[int, ...],
+        start: int,
+        run: Tensor,
+        slicing: Slicing | None = None,
+    ) -> None:
+        """Adds the elements from `start` on of a flattened tensor. Other calls add the rest.
+
+        `slicing` says on which ranks they do. Without it, an index takes this rank to have all.
+        """
+        stored = self._stored(key, name, shape, run.dtype, slicing)
         most = min(PIECE_BYTES, self._file_bytes) // stored.itemsize
         for skip in range(0, len(run), most):
             part = run[skip : skip + most]
@@ -99,26 +123,33 @@ class Writer:
         blocks: Tensor,
         encoding: str,
         dtype: torch.dtype,
+        slicing: Slicing | None = None,
     ) -> None:
         """As `add_run`, for elements that are encoded, and that decode to `dtype`."""
-        stored = self._stored(key, name, shape, dtype, encoding)
+        stored = self._stored(key, name, shape, dtype, slicing, encoding)
         rows = blocks.view(-1, stored.nbytes_of(BLOCK))
         for part in rows.split(min(PIECE_BYTES, self._file_bytes) // rows.shape[1]):
             length = min(len(part) * BLOCK, stored.numel - start)
             self._stage(f"{key}/{name}", stored, start, length, part.view(-1))
             start += length
 
-    def finish(self) -> Contents:
-        """Starts the last write. The contents are final, but not yet all on the disk."""
+    def finish(self) -> Contents | parts.Report:
+        """Starts the last write. What rank 0 needs to know is final, but not yet on the disk."""
         self._start_write()
         self._start_syncs()
-        return Contents(files=self._files, tensors=self._tensors)
+        contents = Contents(files=self._files, tensors=self._tensors)
+        if not self._has_index:
+            return contents
+        self._index, report = parts.make_index(contents, self._rank)
+        return report
 
     def wait(self) -> None:
         """Raises the first error of a write. No thread touches the folder afterwards."""
         try:
             for sync in self._syncs:
                 sync.result()
+            if self._index is not None:  # Last, so that whoever sees it can see the data too.
+                files.write(self._folder / parts.index_file(self._rank), [self._index])
         finally:
             self.abandon()
 
@@ -137,12 +168,19 @@ class Writer:
         name: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
+        slicing: Slicing | None,
         encoding: str | None = None,
     ) -> StoredTensor:
         named = self._tensors.setdefault(key, {})
         if name not in named:
+            length = max(math.prod(shape), 1)
+            slicing = slicing or Slicing(self._rank * length, length)
             named[name] = StoredTensor(
-                dtype=values.dtype_name(dtype), shape=shape, pieces=[], encoding=encoding
+                dtype=values.dtype_name(dtype),
+                shape=shape,
+                pieces=[],
+                encoding=encoding,
+                slicing=slicing if self._has_index else None,
             )
         return named[name]
 

@@ -37,12 +37,9 @@ class GlooTransport:
         self._unfinished = 0
         self._tensors: Any = None
         self._frames: Any = None
-        # torch has every rank make every group, even one that it isn't in.
-        for ranks in split:
-            if len(ranks) > 1 or always:
-                made = _new_process_groups(ranks, self.backend)
-                if ranks == self._ranks:
-                    self._tensors, self._frames = made
+        if groups := [ranks for ranks in split if len(ranks) > 1 or always]:
+            made = _new_process_groups(groups, self.backend)
+            self._tensors, self._frames = made.get(self._ranks, (None, None))
 
     @property
     def sums_in_transit(self) -> bool:
@@ -75,8 +72,8 @@ class GlooTransport:
         return self._track([work], lambda: consume(received.chunk(self._size)))
 
     def start_all_to_all(self, received: Tensor, sent: Tensor, counts: Counts) -> Work:
-        nbytes = counts * sent.element_size()
-        incoming, outgoing = nbytes[:, self._rank].tolist(), nbytes[self._rank].tolist()
+        ours = counts[:, self._rank], counts[self._rank]
+        incoming, outgoing = ((each * sent.element_size()).tolist() for each in ours)
         received = received.view(torch.uint8)[: sum(incoming)]
         sent = sent.view(torch.uint8)[: sum(outgoing)]
         if self._alone:
@@ -153,10 +150,16 @@ class GlooTransport:
                 return
 
 
-def _new_process_groups(ranks: tuple[int, ...], backend: str) -> tuple[Any, Any]:
+def _new_process_groups(
+    groups: list[tuple[int, ...]], backend: str
+) -> dict[tuple[int, ...], tuple[Any, Any]]:
+    """torch has every rank make every group. One that the rank isn't in costs no connection."""
     store = torch_versions.default_store()
     with on_shared_interface(store, dist.get_rank(), dist.get_world_size()):
-        return (
-            dist.new_group(list(ranks), backend=backend, timeout=TIMEOUT),
-            dist.new_group(list(ranks), backend="gloo", timeout=TIMEOUT),
-        )
+        return {
+            ranks: (
+                dist.new_group(list(ranks), backend=backend, timeout=TIMEOUT),
+                dist.new_group(list(ranks), backend="gloo", timeout=TIMEOUT),
+            )
+            for ranks in groups
+        }

@@ -26,6 +26,8 @@ class Piece:
     key: str
     start: int
     tensor: Tensor
+    # The parameter's offset in its bucket, and the length of each rank's slice of that bucket.
+    slicing: tuple[int, int]
     # A compact run is as it is stored, and padded to whole blocks.
     curve: Curve | None = None  # If `tensor` is blocks of the codec.
     corrections: Tensor | None = None  # If it is the first 16 bits of 24.
@@ -96,7 +98,9 @@ def _pieces(
         for each in segments:
             run = tile.stored(key, each) if curve or is_split else each.of(tile.tensors[key])
             low_bits = tile.stored(CORRECTION, each) if is_split else None
-            yield Piece(state.specs[each.parameter].name, key, each.start, run, curve, low_bits)
+            slicing = tile.shard.members[each.parameter].offset, len(tile.shard.own)
+            name = state.specs[each.parameter].name
+            yield Piece(name, key, each.start, run, slicing, curve, low_bits)
 
 
 def _all_gather(state: ZeroState, bucket: Bucket, key: str) -> Tensor:

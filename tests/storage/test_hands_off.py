@@ -304,7 +304,7 @@ def kill_at_random_moments(ranks, folder, rounds):
         return saving_to(folder / "run", keep=1, background=background, **block)
 
     def train(victim, delay, background, tag):
-        snapshot.file_bytes_for = lambda _: 2000
+        snapshot.file_bytes_for = lambda *_: 2000
         job = job_for(background, **({} if tag else {"every_steps": 1}))
         engine = job.start(2)
         events.subscribe(

@@ -20,6 +20,7 @@ from mylib.checkpoint.manifest import (
     MODEL_CONFIG,
     OPTIMIZER,
     WEIGHT,
+    Slicing,
     Summary,
 )
 from mylib.checkpoint.writer import Writer, file_bytes_for
@@ -107,7 +108,8 @@ class Snapshot:
             spec.shape.numel() * (trained if spec.name in self.with_state else spec.dtype.itemsize)
             for spec in self.state.specs
         )
-        return file_bytes_for(total // self.state.topology.shard.size)
+        ranks = self.state.topology.shard.size
+        return file_bytes_for(total // ranks, ranks)
 
     def fill(self, writer: Writer) -> None:
         state, excluded = self.state, set(self.summary.excluded)
@@ -124,7 +126,8 @@ class Snapshot:
                 _add(writer, piece, *places[piece.name], specs[piece.name])
         for piece in access.pieces_to_read(state, [GRAD]) if self.with_gradients else ():
             if piece.name in self.with_gradients and piece.name in places:
-                writer.add_run(GRADIENT, *places[piece.name], piece.start, piece.tensor)
+                slicing = Slicing(*piece.slicing)
+                writer.add_run(GRADIENT, *places[piece.name], piece.start, piece.tensor, slicing)
         if state.topology.world.rank == 0:
             for name, *_ in self.names.whole:
                 if name not in excluded:
@@ -219,14 +222,15 @@ def _add(
 ) -> None:
     # Packed codes are filed as buffers, which an export never casts.
     place = BUFFER if spec.form is Form.PACKED else stored_key(piece.key), name, shape, piece.start
+    slicing = Slicing(*piece.slicing)
     if piece.corrections is not None:
         blocks = encodings.join_corrections(piece.tensor, piece.corrections)
-        writer.add_blocks(*place, blocks, CORRECTED, torch.float32)
+        writer.add_blocks(*place, blocks, CORRECTED, torch.float32, slicing)
     elif piece.curve is not None:
         decoded = spec.dtype if piece.key == MASTER else torch.float32
-        writer.add_blocks(*place, piece.tensor, encodings.name_of(piece.curve), decoded)
+        writer.add_blocks(*place, piece.tensor, encodings.name_of(piece.curve), decoded, slicing)
     else:
-        writer.add_run(*place, piece.tensor)
+        writer.add_run(*place, piece.tensor, slicing)
 
 
 def _encode(name: str, value: Any) -> list[Tensor]:
