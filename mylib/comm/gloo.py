@@ -15,6 +15,8 @@ from mylib.comm.transport import POLL_SECONDS, Consumer, Counts, Pending, Work
 from mylib.comm.world import TIMEOUT, Split, own_ranks
 from mylib.errors import PeerError
 
+_KEPT_ROOMS, _LONGEST_KEPT_FRAME = 2, 4096  # A step's exchange has frames of up to two lengths.
+
 
 class GlooTransport:
     """It owns two process groups until `close`: one for tensors, and one for the hosts' frames.
@@ -35,6 +37,7 @@ class GlooTransport:
         self._rank, self._size = self._ranks.index(dist.get_rank()), len(self._ranks)
         self._alone = self._size == 1 and not always
         self._unfinished = 0
+        self._rooms: dict[int, tuple[Tensor, list[Tensor] | None]] = {}  # The latest used is last.
         self._tensors: Any = None
         self._frames: Any = None
         if groups := [ranks for ranks in split if len(ranks) > 1 or always]:
@@ -86,8 +89,7 @@ class GlooTransport:
         if self._size == 1:
             return [frame]
         ours = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
-        frames = ours.new_empty(self._size, len(frame))
-        rows = list(frames) if self._rank == 0 else None
+        frames, rows = self._room_for(len(frame))
         # gloo's all-gather is a ring, with a hop for each rank. This is one hop, and then a tree.
         self._unfinished += 1
         self._wait_on_host(dist.gather(ours, rows, self._ranks[0], self._frames, async_op=True))
@@ -121,6 +123,18 @@ class GlooTransport:
             for group in (self._tensors, self._frames):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
         self._tensors = self._frames = None
+
+    def _room_for(self, length: int) -> tuple[Tensor, list[Tensor] | None]:
+        """For every rank's frame. With thousands of ranks, its rows are slow to make again."""
+        if (room := self._rooms.pop(length, None)) is None:
+            with torch.inference_mode(False):  # Or it couldn't be written during training.
+                frames = torch.empty(self._size, length, dtype=torch.uint8, device="cpu")
+                room = frames, list(frames) if self._rank == 0 else None
+        if length <= _LONGEST_KEPT_FRAME:
+            self._rooms[length] = room
+        if len(self._rooms) > _KEPT_ROOMS:
+            del self._rooms[next(iter(self._rooms))]
+        return room
 
     def _start_sum(self, whole: Tensor, ours: Tensor) -> Any:
         """Leave the ranks' sum in `ours`, a slice of `whole`."""

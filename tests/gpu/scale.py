@@ -62,15 +62,34 @@ class Llama(nn.Module):
         return self.head(x * self.norm.mean()).float().square().mean()
 
 
+def as_if_all_sent_the_same(send):
+    """The fake group would copy once for each rank, which is most of a test's time on 512."""
+
+    def send_at_once(method, backend, args):
+        if method not in ("all_gather_single", "reduce_scatter_single"):
+            return send(method, backend, args)
+        output, given, _ = args
+        if method == "all_gather_single":
+            output.view(backend.size(), -1).copy_(given.view(-1))
+        else:
+            output.copy_(given.view(backend.size(), -1)[0])
+        return backend.barrier()
+
+    return send_at_once
+
+
 @contextlib.contextmanager
 def among(ranks, shrink):
     """This process is rank 0, and every other rank agrees with it."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
+    from tests.simulated_gpu import collectives
+
     new_group = dist.new_group
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_RANK", "0")
         patch.setattr(dist, "new_group", lambda ranks, **_: new_group(ranks, backend="fake"))
+        patch.setattr(collectives, "_send", as_if_all_sent_the_same(collectives._send))
         patch.setattr(GlooTransport, "exchange", lambda self, frame: [frame] * self._size)
         patch.setattr(settings, "_GPU_BUCKET_NUMEL", settings._GPU_BUCKET_NUMEL // shrink**2)
         for module in (layout, settings, staging):

@@ -1,6 +1,7 @@
 """What decides a step's speed on GPUs, counted at a 7B and a 70B model's proportions."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,12 +17,14 @@ pytestmark = pytest.mark.simulated
 RANKS = (8, 64, 512)
 HOST = {"device": "cpu"}
 FP32, BF16 = 4, 2
+# Every layer counts alike. With fewer, the root's share grows, so that overlap is harder to show.
+SIMULATED = scale.SHAPES | {"70B": replace(scale.SHAPES["70B"], layers=20)}
 
 
 @pytest.fixture
 def profile(ranks):
     def run(name, size, zero, **config):
-        return ranks(1, scale.profile, scale.SHAPES[name], size, zero, fresh=True, **config)[0]
+        return ranks(1, scale.profile, SIMULATED[name], size, zero, fresh=True, **config)[0]
 
     return run
 
