@@ -12,6 +12,8 @@ some=(
     tests/engine/test_whole_matrices.py::test_in_16_bits
     tests/engine/test_frozen_weights.py::test_a_matrix_that_thaws_trains_from_its_rounded_values_and_resumes
     tests/engine/test_replicas.py::test_{every_stage_and_placement_gives_torchs_weights_on_every_replica,an_overflow_on_one_replica_skips_the_step_on_all}
+    'tests/engine/test_zeropp.py::test_the_model_never_computes_with_stale_weights[all-cpu]'
+    'tests/engine/test_zeropp.py::test_a_resume_is_exact_and_the_save_opens_on_another_layout[none]'
     tests/activations/test_memory.py
     tests/runner/test_stragglers.py::test_a_real_slow_rank_reaches_the_log_and_the_dashboard
     tests/runner/test_lost_machines.py::test_every_other_rank_names_the_lost_machine

@@ -27,6 +27,7 @@ GPU_BUCKET = 1 << 25
 _BUCKETS_IN_FLIGHT = 3
 _TILE = 1 << 21
 _TILES_IN_FLIGHT = 4
+_COLUMNS_TO_ROUND = 4
 
 # By master_weight_bits: what a master weight takes beside its 16-bit weight.
 MASTER_BYTES = {32: 4, 24: 1, 16: 0}
@@ -340,6 +341,8 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
     if stage == 3 and strategy.quantizes_gradients and ranks > 1:
         nbytes = int(shape.trainable / strategy.first_hop_ranks(ranks) * _ENCODED)
         yield Part("error feedback", "device", nbytes, extra=True)
+    if stage == 3 and ranks > 1:
+        yield Part("ZeRO++ buffers", "device", _two_hop_bytes(shape, strategy, ranks), extra=True)
     yield Part("4-bit scales", "device", shape.scales, extra=True)
 
     # Autograd's gradients wait for the rest of their bucket or, in stage 3, of their unit.
@@ -353,6 +356,22 @@ def _extras(shape: ModelShape, strategy: Strategy, ranks: int) -> Iterator[Part]
         yield Part("waiting gradients", "device", waiting, extra=True)
         yield Part("activations", "device", shape.activations, extra=True)
         yield Part("activations", "host", shape.offloaded_activations, extra=True)
+
+
+def _two_hop_bytes(shape: ModelShape, strategy: Strategy, ranks: int) -> int:
+    """What one bucket takes on its way, which is at most the largest parameter or a usual size."""
+    limit = min(strategy.bucket, GPU_BUCKET if strategy.gpu else CPU_BUCKET)
+    bucket = min(max(limit, shape.largest), max(shape.block, shape.root))
+    near = strategy.first_hop_ranks(ranks)
+    gathering = reducing = 0.0
+    if strategy.keeps_secondary_copy(ranks) or (strategy.quantizes_weights and near > 1):
+        gathering = bucket * strategy.width  # It arrives in columns, and is then put in order.
+    if strategy.quantizes_gradients:
+        # It is put in columns, and rounding this rank's column takes a few more in fp32.
+        piece = min(bucket, max(limit, shape.block // 3))
+        reducing = piece * (strategy.reduction_width * (near > 1) + _COLUMNS_TO_ROUND * FP32 / near)
+    # The blocks of the unit that is being prefetched wait to be decoded.
+    return int(max(gathering, reducing) + shape.block * _ENCODED * strategy.quantizes_weights)
 
 
 def _reduction_bytes(shape: ModelShape, strategy: Strategy, ranks: int, bucket: int) -> int:

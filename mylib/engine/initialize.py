@@ -89,6 +89,11 @@ def resolve_config(model: nn.Module, config: Config) -> ResolvedConfig:
         _check_one_machine(topology)
     if topology.world.rank == 0 and (keys := [note.partition(":")[0] for note in resolved.notes()]):
         _log.warning("These harmless keys have no effect (see docs/config.md): %s", ", ".join(keys))
+    zero = resolved.zero_optimization
+    is_quantized = zero.zero_quantized_weights or zero.zero_quantized_gradients
+    has_zeropp = is_quantized or zero.zero_hpz_partition_size > 1
+    if topology.world.rank == 0 and zero.stage < 3 and has_zeropp:
+        _log.warning("ZeRO++'s keys have no effect in stage %d. They need stage 3.", zero.stage)
     if resolved.deterministic_mode:
         _make_deterministic()
     return resolved

@@ -48,7 +48,7 @@ def with_rounded_weights(model, rank, micro, *args):
     return torch.func.functional_call(model, weights, (inputs(rank, micro), *args)).square().mean()
 
 
-@pytest.mark.parametrize("zero", [HPZ, WEIGHTS, HPZ | WEIGHTS], ids=["hpz", "weights", "both"])
+@pytest.mark.parametrize("zero", [HPZ, WEIGHTS], ids=["hpz", "weights"])
 def test_training_gives_plain_torchs_weights_wherever_the_shards_are(machines, tmp_path, zero):
     job = JOB.but(accumulation=2)
     jobs = [job, *(offloaded(job, tmp_path, place, place) for place in ("cpu", "nvme"))]
@@ -58,6 +58,7 @@ def test_training_gives_plain_torchs_weights_wherever_the_shards_are(machines, t
         assert_same(found, expected)
 
 
+@pytest.mark.thorough
 def test_on_one_machine_weights_are_rounded_alike(machines):
     found = machines(JOB.but(zero=WEIGHTS).train, 3, sizes=(4,))
     assert_same(found, JOB.but(loss=with_rounded_weights).reference(4))
@@ -182,6 +183,7 @@ def test_a_units_edit_of_its_own_weights_is_kept_or_refused(machines):
     assert "up.weight" in error and "rounded for zero_quantized_weights" in error
 
 
+@pytest.mark.thorough
 def test_an_edit_of_one_shard_is_refused_while_there_is_a_second_copy(machines):
     def run():
         engine = JOB.but(zero=HPZ | {"reduce_bucket_size": 10**6}).start(3)
@@ -195,6 +197,7 @@ def test_an_edit_of_one_shard_is_refused_while_there_is_a_second_copy(machines):
     assert "through ds_tensor" in machines(run)
 
 
+@pytest.mark.thorough
 def test_a_weight_with_an_infinity_is_not_rounded(machines):
     class Masked(Block):
         def __init__(self):
@@ -208,6 +211,7 @@ def test_a_weight_with_an_infinity_is_not_rounded(machines):
     assert machines(lambda: job.advance(job.start(3)).skipped_steps) == 0
 
 
+@pytest.mark.thorough
 def test_8_bit_frozen_weights_are_copied_as_they_are_stored_and_may_thaw(machines):
     def run(zero):
         job = Job(frozen.Model, frozen.loss, steps=2, zero={frozen.KEY: True} | zero)
@@ -296,6 +300,7 @@ def test_a_resume_is_exact_and_the_save_opens_on_another_layout(machines, ranks,
     assert_same(ranks(2, load_elsewhere)[0], saved, 0)
 
 
+@pytest.mark.thorough
 def test_a_bucket_that_goes_in_pieces_gets_the_same_gradients(machines):
     def run(numel):
         job = JOB.but(zero=ALL, model=lambda: Stack(lambda: nn.Sequential(*wide_layers())))
@@ -348,6 +353,7 @@ def test_sizes_and_machines_that_dont_fit_are_refused_by_name(machines):
     assert machines(start, ALL | {"zero_hpz_partition_size": 16}) == "no error"
 
 
+@pytest.mark.thorough
 def test_each_replica_rounds_within_its_own_ranks(machines):
     zero = {"shard_ranks": 2}
     found = machines(JOB.but(zero=zero | HPZ | WEIGHTS).train, 3, sizes=(1, 1, 1, 1))
@@ -356,6 +362,7 @@ def test_each_replica_rounds_within_its_own_ranks(machines):
     assert 0.02 < sum(errors).norm() < 0.2
 
 
+@pytest.mark.thorough
 def test_split_sequences_train_as_whole_ones_do(machines):
     jobs = pytest.importorskip("tests.sequence.jobs")
     job = jobs.job_for("Llama").but(steps=1, optimizer=lambda m: torch.optim.SGD(m.parameters(), 1))

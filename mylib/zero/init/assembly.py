@@ -237,7 +237,7 @@ def _plan_buckets(state: ZeroState, label: str) -> list[Bucket]:
     settings, specs, group = state.settings, state.specs, state.topology.shard
     sizes = group.size, settings.bucket_numel, settings.slice_alignment
     layouts = lay_out(specs, *sizes, start=len(state.bucket_of))
-    _check_ranks_agree(label, state.model, specs, layouts, settings.stage, state.topology.world)
+    _check_ranks_agree(label, state.model, specs, layouts, settings, state.topology.world)
     shards = [Shard(layout, group, settings.stage) for layout in layouts]
     parts = state.parameters, specs, group, state.tiler
     if settings.stage < 3:
@@ -278,12 +278,13 @@ def _check_ranks_agree(
     model: nn.Module,
     specs: Sequence[ParameterSpec],
     layouts: Sequence[BucketLayout],
-    stage: int,
+    settings: Settings,
     world: Group,
 ) -> None:
     buffers = [(name, tuple(each.shape)) for name, each in model.named_buffers()]
     summary = f"{len(specs)} parameters with {sum(each.shape.numel() for each in specs):,} elements"
-    digest = zlib.crc32(repr((specs, layouts, buffers, stage)).encode())
+    zeropp = settings.hpz_ranks, settings.quantizes_weights, settings.quantizes_gradients
+    digest = zlib.crc32(repr((specs, layouts, buffers, settings.stage, zeropp)).encode())
     answers = world.exchange(label, f"{summary} (layout {digest:08x})".encode())
     if odd := [rank for rank, answer in enumerate(answers) if answer != answers[0]]:
         raise MylibError(
