@@ -5,6 +5,7 @@ again.
 """
 
 import json
+import math
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -35,10 +36,27 @@ def manifest_in(folder):
     return json.loads((checkpoint.newest(folder).path / "manifest.json").read_text())
 
 
-def test_the_sample_has_the_weights_of_the_same_run_in_version_2():
+def read_by_hand(name):
+    """As docs/checkpoint-format.md says, and with none of mylib's code."""
+    save, manifest = checkpoint.newest(SAMPLE).path, manifest_in(SAMPLE)
+    stored = manifest["contents"]["tensors"]["weight"][name]
+    (offset, each), encoding, values = stored["slicing"], stored["encoding"], []
+    size = 96 if encoding == "corrected" else 34
+    while len(values) < math.prod(stored["shape"]):
+        lines = (save / f"rank-{(offset + len(values)) // each}.index").read_text().splitlines()
+        for _, length, file, at, _ in json.loads(lines[1])["pieces"]["weight"][name]:
+            data = (save / file).read_bytes()[at:]
+            blocks = (data[place * size :][:size] for place in range(-(-length // 32)))
+            values += [v for b in blocks for v in test_version_2.decode_block(b, encoding)][:length]
+    return torch.tensor(values).to(getattr(torch, stored["dtype"])).view(stored["shape"])
+
+
+def test_the_samples_weights_are_whole():
     assert manifest_in(SAMPLE)["version"] == 3 and checkpoint.verify(SAMPLE).step == 3
-    found, expected = map(checkpoint.read_state_dict, (SAMPLE, test_version_2.SAMPLE))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    expected = {name: read_by_hand(name) for name in test_version_2.WEIGHTS}
+    torch.testing.assert_close(checkpoint.read_state_dict(SAMPLE), expected, rtol=0, atol=0)
+    frozen = expected["0.weight"].flatten()
+    assert (frozen - torch.arange(len(frozen)).sin() / 8).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(("stage", "wait"), [(0, True), (3, False)])
