@@ -108,6 +108,8 @@ def fake_world(ranks: int) -> Iterator[Counter[str]]:
         (Machines, "from_ids", place),
     ]
     with ExitStack() as stack:
+        # The other machines are imaginary, so nothing should listen for them.
+        stack.enter_context(mock.patch.dict(os.environ, MYLIB_MACHINE_TIMEOUT="0"))
         for replacement in replacements:
             stack.enter_context(mock.patch.object(*replacement))
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)

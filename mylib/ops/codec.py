@@ -3,7 +3,7 @@
 A block is 32 elements in 34 bytes: a code of one byte for each, and then a bfloat16 scale that the
 largest of them decides. A block of zero bytes holds zeros. One with a NaN or an infinity decodes
 to NaNs, so that an overflow stays visible. Gradients cross between machines in blocks with codes of
-4 bits, which take 18 bytes and have no kernel.
+4 bits, which take 18 bytes and are made by torch's operators.
 
 A master weight of 24 bits is the bfloat16 weight that the model computes with, and a *correction*:
 the signed byte that follows its last bit.
