@@ -55,7 +55,8 @@ def test_a_folder_loads_as_from_pretrained_does(tmp_path, kind, dtype):
     tiny(kind).save_pretrained(tmp_path, max_shard_size="100KB")
     engine = mylib.init_inference(tmp_path, dtype=dtype)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype=dtype)
-    assert torch.equal(engine(TOKENS).logits, plain.to(DEVICE)(TOKENS.to(DEVICE)).logits)
+    with torch.no_grad():  # On a GPU, experts take another kernel for training.
+        assert torch.equal(engine(TOKENS).logits, plain.to(DEVICE)(TOKENS.to(DEVICE)).logits)
     assert greedy(engine) == greedy(plain) and bytes_of(engine) <= bytes_of(plain)
     with_weights = mylib.init_inference(tiny(kind, seed=1), checkpoint=tmp_path)
     assert greedy(with_weights) == greedy(tiny(kind))
@@ -107,7 +108,8 @@ def rounded(model):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "gpt2"])
 def test_int8_takes_under_a_third_of_the_memory_and_computes_with_the_rounded_weights(kind):
     engine = mylib.init_inference(tiny(kind), dtype=torch.int8)
-    assert bytes_of(engine) < 0.33 * bytes_of(tiny(kind))
+    buffers = sum(each.nbytes for each in tiny(kind).buffers())  # An old GPT-2 stores its masks.
+    assert bytes_of(engine) - buffers < 0.33 * (bytes_of(tiny(kind)) - buffers)
     expected = rounded(tiny(kind))(TOKENS.to(DEVICE)).logits
     torch.testing.assert_close(engine(TOKENS).logits, expected, atol=1e-4, rtol=0)
     with pytest.raises(MylibError, match="An earlier init_inference"):

@@ -1,5 +1,6 @@
 """Generating from a model that is larger than the memory that it may use."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,10 @@ def test_a_gpu_of_a_third_of_the_models_size_is_enough(ranks, tmp_path):
             patch.setattr(native.capacity, "value", torch.cuda.memory_allocated() + size // 3)
             with pytest.raises(torch.cuda.OutOfMemoryError):
                 mylib.init_inference(tmp_path)
-            zero = {"stage": 3, "offload_param": {"device": "cpu"}}
+            gc.collect()  # The part that did fit.
+            # By default it would prefetch the whole of so small a model.
+            prefetch = {"stage3_prefetch_bucket_size": 200_000}
+            zero = {"stage": 3, "offload_param": {"device": "cpu"}, **prefetch}
             return greedy(mylib.init_inference(tmp_path, zero=zero), max_new_tokens=2)
 
     plain = tiny(num_hidden_layers=20, intermediate_size=512)

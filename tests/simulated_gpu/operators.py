@@ -15,6 +15,7 @@ def install():
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     _library.impl("_use_cudnn_ctc_loss", lambda *_: False, "CUDA")
     _library.impl("_use_cudnn_ctc_loss.Tensor", lambda *_: False, "CUDA")
+    _library.impl("histc", _histogram, "CUDA")
     for name in ("mm", "addmm", "bmm"):
         for overload in ("dtype", "dtype_out"):
             _library.impl(f"{name}.{overload}", partial(_widened, getattr(torch, name)), "CUDA")
@@ -24,6 +25,12 @@ def _widened(product, *args, out=None, **scales):
     *matrices, dtype = args
     result = product(*(each.to(dtype) for each in matrices), **scales)
     return result if out is None else out.copy_(result)
+
+
+def _histogram(values, bins=100, min=0, max=0):
+    """A GPU also counts integers, such as the experts that tokens go to."""
+    counts = values.new_empty(bins, dtype=torch.float64)
+    return torch.histc(values.double(), bins, min, max, out=counts).to(values.dtype)
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
