@@ -1,5 +1,6 @@
 """Operators for which torch takes another way on a GPU, one that has no CPU kernel."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -15,7 +16,9 @@ def install():
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     _library.impl("_use_cudnn_ctc_loss", lambda *_: False, "CUDA")
     _library.impl("_use_cudnn_ctc_loss.Tensor", lambda *_: False, "CUDA")
-    _library.impl("histc", _histogram, "CUDA")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That it replaces the CPU's kernel.
+        _library.impl("histc", _histogram, "CUDA")
     for name in ("mm", "addmm", "bmm"):
         for overload in ("dtype", "dtype_out"):
             _library.impl(f"{name}.{overload}", partial(_widened, getattr(torch, name)), "CUDA")
