@@ -21,7 +21,10 @@ from tests.inference.models import (
 PROMPTS = prompts_of(5, 40, 12)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "phi3", "mixtral"])
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "mixtral", *(pytest.param(k, marks=pytest.mark.thorough) for k in ("qwen2", "phi3"))],
+)
 def test_two_ranks_split_a_model_by_its_plan(ranks, tmp_path, kind):
     def run():
         # Rank 1's own weights must not count.
