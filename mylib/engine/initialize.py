@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mylib.comm import Topology, current_topology, init_distributed
+from mylib.comm import Group, Topology, current_topology, init_distributed
 from mylib.comm.machines import processor_name
 from mylib.config import Config, InvalidConfig, Problem, ResolvedConfig, Source, fitting, memory
 from mylib.engine.deepspeed import DeepSpeedEngine, shard_dataset
@@ -142,15 +142,10 @@ def _choose_layout(model: nn.Module, config: Config, topology: Topology) -> dict
     world, device, each = topology.world, topology.device, topology.machines.ranks_each
     on_gpu = device.type == "cuda"
     device_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
-    here = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
-    ours = [processor_name(device), here.device, here.host, here.disk]
-    answers = world.exchange("the choice of a stage", json.dumps(ours).encode())
-    names, devices, hosts, disks = zip(*map(json.loads, answers), strict=True)
-    # Machines may differ. The state must fit the smallest, and replicas must round alike.
-    machine = memory.Machine(min(devices), min(hosts), min(disks), gpu=on_gpu)
+    machine, are_alike = smallest_machine(world, device_bytes)
     keys = [fitting.STAGE] if fitting.STAGE in config.autos() else []
     keys += fitting.open_keys(config, unset_too=bool(keys))
-    choosable = [key for key in keys if key != fitting.SHARD_RANKS or len(set(names)) == 1]
+    choosable = [key for key in keys if key != fitting.SHARD_RANKS or are_alike]
     shape = memory.ModelShape.of_module(model)
     given = memory.Strategy.of(config, world.size, gpu=on_gpu, machine_ranks=each)
     strategy = fitting.choose(shape, given, world.size, machine, choosable)
@@ -158,6 +153,15 @@ def _choose_layout(model: nn.Module, config: Config, topology: Topology) -> dict
     if is_last_resort and (offer := fitting.lossy_offer(shape, strategy, world.size, machine)):
         _log.warning("Even in stage 3 this model may leave too little memory to train. %s", offer)
     return fitting.settings_of(strategy, keys)
+
+
+def smallest_machine(world: Group, device_bytes: int | None) -> tuple[memory.Machine, bool]:
+    """A collective. It also says whether all ranks round alike, as replicas must."""
+    here = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
+    ours = [processor_name(world.device), here.device, here.host, here.disk]
+    answers = world.exchange("the choice of a stage", json.dumps(ours).encode())
+    names, devices, hosts, disks = zip(*map(json.loads, answers), strict=True)
+    return memory.Machine(min(devices), min(hosts), min(disks), here.gpu), len(set(names)) == 1
 
 
 def _check_one_machine(topology: Topology) -> None:

@@ -10,12 +10,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from mylib.config import Config
-from mylib.config.memory import Machine, ModelShape, Strategy
+from mylib.config.memory import ModelShape, Strategy
 from mylib.errors import ConfigError
 from mylib.finetuning import models
 from mylib.finetuning.recipe import Method, Recipe
-from mylib.planner.planning import _config_for as config_for
-from mylib.planner.planning import _options as options_for
+from mylib.planner.options import Cluster
 from mylib.planner.result import Option
 from mylib.planner.sequences import in_words, more_switches
 from mylib.planner.subjects import Describer, Workload
@@ -58,12 +57,10 @@ class Fit:
         return _is_offloaded(self.option.strategy)
 
 
-def choose(
-    recipe: Recipe, config: Config, demand: Demand, ranks: int, machine: Machine, is_4_bit: bool
-) -> Fit:
+def choose(recipe: Recipe, config: Config, demand: Demand, cluster: Cluster, is_4_bit: bool) -> Fit:
     """Offload is slow, so every method is tried without it first, and then only the adapters."""
     methods = _methods(recipe, is_4_bit)
-    searches = [_Search(recipe, each, config, demand, ranks, machine) for each in methods]
+    searches = [_Search(recipe, each, config, demand, cluster) for each in methods]
     ladder = [(each, False) for each in searches]
     ladder += [(each, True) for each in searches if each.method != "full" or len(searches) == 1]
     for search, may_offload in ladder:
@@ -72,10 +69,10 @@ def choose(
             return replace(fit, reasons=tuple(search.explain(fit, passed_over)))
     lighter = {"full": 'method="lora", ', "lora": 'method="qlora", '}.get(methods[-1], "")
     raise ConfigError(
-        f"{recipe.model} doesn't fit for {_NAMES[methods[-1]]} on {ranks} rank(s) of "
-        f"{machine.device / 1e9:.1f} GB, with examples of up to {demand.longest:,} tokens. Use "
-        f"{lighter}more ranks, a smaller model or a lower max_length, or let finetune choose the "
-        "stage and offload."
+        f"{recipe.model} doesn't fit for {_NAMES[methods[-1]]} on {cluster.ranks} rank(s) of "
+        f"{cluster.machine.device / 1e9:.1f} GB, with examples of up to {demand.longest:,} "
+        f"tokens. Use {lighter}more ranks, a smaller model or a lower max_length, or let finetune "
+        "choose the stage and offload."
     )
 
 
@@ -98,19 +95,13 @@ class _Search:
     """For one method. It builds the model's skeleton when first asked, and keeps each trace."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        method: Method,
-        config: Config,
-        demand: Demand,
-        ranks: int,
-        machine: Machine,
+        self, recipe: Recipe, method: Method, config: Config, demand: Demand, cluster: Cluster
     ) -> None:
         self.method = method
         self._recipe, self._given, self._demand = recipe, config, demand
-        self._ranks, self._machine = ranks, machine
+        self._cluster, self._machine = cluster, cluster.machine
         self._shapes: dict[tuple[str, int | None], ModelShape] = {}
-        kind = "gpu" if machine.gpu else "cpu"
+        kind = "gpu" if cluster.machine.gpu else "cpu"
         self._most = max(demand.longest, min(2 * demand.per_rank, _ENOUGH_TOKENS[kind]))
         self._least = max(demand.longest, min(self._most, _FEWEST_TOKENS[kind]))
 
@@ -129,7 +120,7 @@ class _Search:
         return None
 
     def explain(self, fit: Fit, passed_over: list[Method]) -> Iterator[str]:
-        shape, bits = fit.shape, 8 * fit.option.strategy.width
+        shape, bits, ranks = fit.shape, 8 * fit.option.strategy.width, self._cluster.ranks
         why = "as it fits" if "full" in self._recipe.methods[:-1] else "as you asked"
         if passed_over:
             why = f"as {in_words(tuple(_NAMES[each] for each in passed_over))} wouldn't fit"
@@ -142,7 +133,7 @@ class _Search:
             why = "as the config says"
         needed, room = fit.option.memory.total("device") / 1e9, self._machine.device / 1e9
         yield (
-            f"Placement: ZeRO {fit.option.label} on {self._ranks} rank{'s' * (self._ranks > 1)}, "
+            f"Placement: ZeRO {fit.option.label} on {ranks} rank{'s' * (ranks > 1)}, "
             f"{why}. A rank needs {'about' if fit.is_traced else 'less than'} {needed:.1f} of its "
             f"{room:.1f} GB."
         )
@@ -206,12 +197,14 @@ class _Search:
     def _fit(self, config: Config, tokens: int, shape: ModelShape, may_offload: bool) -> Fit | None:
         passes = -(-self._demand.per_rank // tokens)
         config = config.updated({"gradient_accumulation_steps": passes})
-        base = Strategy.of(config, self._ranks, gpu=self._machine.gpu)
-        for option in options_for(shape, base, self._ranks, self._machine):
-            if option.fits and self._is_allowed(option.strategy, base, may_offload):
-                settings = Config.load(config_for(config, option.strategy))
-                return Fit(self.method, tokens, settings, option, True, shape)
-        return None
+        cluster = self._cluster
+        base = cluster.strategy_of(config)
+        options = cluster.options(shape, base)
+        allowed = (each for each in options if self._is_allowed(each.strategy, base, may_offload))
+        if (best := cluster.fastest(allowed)) is None:
+            return None
+        config = Config.load(cluster.config_for(config, best.strategy))
+        return Fit(self.method, tokens, config, best, True, shape)
 
     def _is_allowed(self, strategy: Strategy, base: Strategy, may_offload: bool) -> bool:
         def is_given(key: str) -> bool:

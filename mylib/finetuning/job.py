@@ -1,6 +1,5 @@
 """What each rank of a fine-tuning run does, from the rows to the saved model."""
 
-import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,15 +9,18 @@ import torch
 
 from mylib import comm, tracking
 from mylib.comm.objects import all_gather_objects
+from mylib.config.fitting import SHARD_RANKS, open_keys
 from mylib.config.memory import Machine
+from mylib.engine.initialize import smallest_machine
 from mylib.errors import MylibError
 from mylib.finetuning import models, saving
 from mylib.finetuning.data import Rows
 from mylib.finetuning.output import Output, Record
 from mylib.finetuning.preparing import Job, prepare
 from mylib.finetuning.recipe import Recipe
-from mylib.finetuning.results import Sample, Tuned
+from mylib.finetuning.results import Preview, Sample, Tuned
 from mylib.finetuning.training import Trainer
+from mylib.planner.options import Cluster
 
 _POLL_SECONDS = 0.05
 # After more training than this, a checkpoint comes first, in case the export runs out of memory.
@@ -75,11 +77,11 @@ def _prepare_on_rank_0(
             f"Rank {world.rank} can't see {output.folder}. The output must be in a folder that all "
             "machines share, such as /Volumes/... or /dbfs/... on Databricks."
         )
+    cluster = _survey(recipe)
     # A file, as tokenizing much data may take longer than a collective is allowed to.
     is_prepared, prepared = scratch / "prepared", None
     if world.rank == 0:
-        machine = this_machine(int(os.environ["LOCAL_WORLD_SIZE"]))
-        job = prepare(recipe, rows, output, scratch, world.size, machine)
+        job = prepare(recipe, rows, output, scratch, cluster)
         if recipe.register_as and not tracking.is_on(job.config):
             raise MylibError("register_as needs MLflow tracking, which is turned off. Turn it on.")
         prepared = job, output.resume(job.settings)
@@ -94,11 +96,26 @@ def _prepare_on_rank_0(
     return prepared
 
 
-def this_machine(ranks: int) -> Machine:
-    """One rank's share. On a GPU that is what is free, as a notebook may hold a model there."""
+def preview(recipe: Recipe, rows: Rows, scratch: Path, ranks: int) -> Preview:
+    """In one process, for so many ranks on its machine."""
+    models.quieten()
+    cluster = Cluster(ranks, Machine.here(ranks, _free_on_gpu()))
+    return prepare(recipe, rows, Output(scratch / "output", recipe), scratch, cluster).preview
+
+
+def _survey(recipe: Recipe) -> Cluster:
+    """A collective."""
+    topology = comm.current_topology()
+    machine, are_alike = smallest_machine(topology.world, _free_on_gpu())
+    keys = open_keys(recipe.config, unset_too=True)
+    keys = [key for key in keys if key != SHARD_RANKS or are_alike]
+    return Cluster(topology.world.size, machine, topology.machines.ranks_each, keys)
+
+
+def _free_on_gpu() -> int | None:
+    """Not all of its memory, as a notebook may hold a model there."""
     device = comm.local_device()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    return Machine.here(ranks, free)
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
 def _generate_samples(trainer: Trainer, job: Job, model: Any) -> tuple[Sample, ...]:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from mylib.config import Config
-from mylib.config.memory import Machine
 from mylib.errors import ConfigError
 from mylib.finetuning import batching, fitting, models
 from mylib.finetuning.data import Examples, Rows, tokenize
 from mylib.finetuning.output import Output, Record
 from mylib.finetuning.recipe import Method, Recipe
 from mylib.finetuning.results import Preview
+from mylib.planner.options import Cluster
 from mylib.processes import restart_count
 
 _EPOCHS = 3
@@ -54,9 +54,7 @@ class Job:
         return self.method != "full" and not self.recipe.merge
 
 
-def prepare(
-    recipe: Recipe, rows: Rows, output: Output, scratch: Path, ranks: int, machine: Machine
-) -> Job:
+def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: Cluster) -> Job:
     """A run that is resumed keeps its date, method and batch size, on any day and machines."""
     record = output.earlier()
     began = record.get("began") or datetime.now().isoformat(timespec="seconds")
@@ -73,7 +71,7 @@ def prepare(
     )
     held_out = _count_held_out(recipe, int(examples.groups[-1]) + 1)
     training, tested = batching.split(examples.groups, held_out, recipe.seed)
-    groups = max(ranks // recipe.config.sequence_size(), 1)
+    groups = max(cluster.ranks // recipe.config.sequence_size(), 1)
     batch_size = _batch_size(recipe, groups, earlier)
     in_epoch = batching.steps_in_epoch(len(training), batch_size)
     steps = recipe.steps or math.ceil((recipe.epochs or _EPOCHS) * in_epoch)
@@ -84,7 +82,7 @@ def prepare(
     asked = recipe
     if recipe.method == "auto" and "method" in earlier:
         asked = recipe.model_copy(update={"method": earlier["method"]})
-    fit = fitting.choose(asked, _base_config(recipe), demand, ranks, machine, is_4_bit)
+    fit = fitting.choose(asked, _base_config(recipe), demand, cluster, is_4_bit)
 
     rate = recipe.learning_rate or _LEARNING_RATES[fit.method]
     settings = {
@@ -111,7 +109,8 @@ def prepare(
     preview = Preview(tuple(examples.spans(int(training[0]), tokenizer)), summary, fit.reasons)
     config = _complete(fit.config, recipe, settings, rows.origin)
     config = config.updated({"checkpoint.dir": str(output.checkpoints)})
-    config.resolve(ranks)  # Its mistakes are named now, and not after the download.
+    # Given outright, the engine's batch of packed rows isn't held over from before a restart.
+    config = config.updated({"train_batch_size": config.resolve(cluster.ranks).train_batch_size})
     return Job(
         recipe=recipe,
         examples=examples,

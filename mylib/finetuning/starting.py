@@ -103,9 +103,7 @@ def _train(*arguments: Any) -> Tuned | None:
     return run(*arguments)
 
 
-def _preview(recipe: Recipe, rows: Rows, scratch: Path, ranks: int) -> Preview:
-    from mylib.finetuning import job, models, preparing
+def _preview(*arguments: Any) -> Preview:
+    from mylib.finetuning.job import preview
 
-    models.quieten()
-    output = Output(scratch / "output", recipe)
-    return preparing.prepare(recipe, rows, output, scratch, ranks, job.this_machine(ranks)).preview
+    return preview(*arguments)

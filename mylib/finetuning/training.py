@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mylib.comm import get_world_size
 from mylib.engine.initialize import initialize
 from mylib.finetuning import batching
 from mylib.finetuning.batching import Dealer, Indices, MicroBatch
@@ -35,10 +34,6 @@ class Trainer:
         schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=partial(_rate, job.steps))
         # The engine would log a pickle, and `saving` writes a transformers model.
         config = job.config.updated({"mlflow.log_model": False})
-        # The engine's batch counts packed rows. Given outright, it isn't held over from a restart.
-        groups = get_world_size() // config.sequence_size()
-        rows = groups * (config.gradient_accumulation_steps or 1)
-        config = config.updated({"train_batch_size": rows})
         self.engine = initialize(
             model=model, config=config, lr_scheduler=None if job.config.scheduler else schedule
         )[0]

@@ -1,8 +1,6 @@
-"""Trying every stage and placement on some hardware, and choosing the fastest that fits."""
+"""`plan`: the fastest way to train a model on some hardware, and what else would help."""
 
-import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,11 +8,12 @@ from typing import Any, Literal
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from mylib.config import Config, InvalidConfig, Source, fitting
-from mylib.config.memory import Machine, ModelShape, Place, Strategy, estimate
+from mylib.config.memory import Machine, ModelShape, Strategy, estimate
 from mylib.config.resolving import BATCH_KEYS, check_shard_ranks
-from mylib.config.traffic import DEFAULT_LINK_SPEED, parse_speed, predict
+from mylib.config.traffic import DEFAULT_LINK_SPEED, parse_speed
 from mylib.environment.host.machine import read_host
 from mylib.errors import ConfigError
+from mylib.planner.options import Cluster, offload_depth, reading_order
 from mylib.planner.result import Option, Plan
 from mylib.planner.sequences import fullness, in_words, longest_length, more_switches
 from mylib.planner.subjects import Describer, Workload
@@ -25,22 +24,6 @@ _DISK_BYTES_IN_A_HOST = 10**12
 _MOST_RANKS = 2**16
 _LARGEST_GROUP = 32  # That is advised. Few models have more attention heads to divide.
 
-# Fastest first. Disk costs more than the link to the host, and that more than the network. Stage 1
-# sends what stage 0 does, but splits the update between the ranks.
-_CANDIDATES: tuple[tuple[int, Place, Place], ...] = (
-    (1, "device", "device"),
-    (0, "device", "device"),
-    (2, "device", "device"),
-    (3, "device", "device"),
-    (1, "host", "device"),
-    (2, "host", "device"),
-    (3, "host", "device"),
-    (3, "host", "host"),
-    (2, "disk", "device"),
-    (3, "disk", "device"),
-    (3, "disk", "disk"),
-)
-_DEVICE_NAMES = {"host": "cpu", "disk": "nvme"}
 
 Size = int | str
 
@@ -117,14 +100,12 @@ def plan(
     base = _base_config(config, batch_size or _samples_in(batch), machine.gpu)
     micro = _micro_batch(base, ranks)
     workload = Workload(batch, micro, length, activation_checkpointing)
-    strategy = Strategy.of(base, ranks, gpu=machine.gpu, machine_ranks=local_ranks)
-    if strategy.shard_ranks and (
-        odd := check_shard_ranks(strategy.shard_ranks, ranks, local_ranks)
-    ):
-        raise InvalidConfig(odd)
     keys = fitting.open_keys(base, unset_too=machines is not None or link_speed is not None)
     speed = DEFAULT_LINK_SPEED if link_speed is None else parse_speed(link_speed)
-    cluster = _Cluster(ranks, machine, speed, keys)
+    cluster = Cluster(ranks, machine, local_ranks, keys, speed)
+    strategy = cluster.strategy_of(base)
+    if (size := strategy.shard_ranks) and (odd := check_shard_ranks(size, ranks, local_ranks)):
+        raise InvalidConfig(odd)
     shows_link = local_ranks < ranks and bool(keys or machines or link_speed)
     trials = _Trials(Describer(model, gpu=machine.gpu), strategy, cluster)
     if sequence_length == "longest":
@@ -143,33 +124,13 @@ def plan(
         shape=subject.shape,
         ranks=ranks,
         machine=machine,
-        options=tuple(sorted(options, key=_reading_order)),
+        options=tuple(sorted(options, key=reading_order)),
         best=best,
         notes=tuple(notes),
-        settings=_config_for(base, best.strategy, keys) if best else None,
+        settings=cluster.config_for(base, best.strategy) if best else None,
         sequence_length=length,
         link_speed=speed if shows_link else None,
     )
-
-
-@dataclass(frozen=True)
-class _Cluster:
-    """The hardware, and which of the keys for groups of ranks are the planner's to choose."""
-
-    ranks: int
-    machine: Machine
-    link_speed: float
-    keys: Sequence[str]
-
-    def options(self, shape: ModelShape, base: Strategy) -> Iterator[Option]:
-        return _options(shape, base, self.ranks, self.machine, self.keys, self.link_speed)
-
-    def fastest(self, options: Iterable[Option]) -> Option | None:
-        """Of those that fit. Between machines, the link decides among those of equal offload."""
-        fits = [option for option in options if option.fits]
-        if not fits or not self.keys or (fits[0].strategy.machine_ranks or 0) >= self.ranks:
-            return fits[0] if fits else None
-        return min(fits, key=lambda option: (_offload_depth(option), option.traffic.seconds))
 
 
 @dataclass(frozen=True)
@@ -178,7 +139,7 @@ class _Trials:
 
     describe: Describer
     strategy: Strategy
-    cluster: _Cluster
+    cluster: Cluster
 
     def cheapest_switches(
         self, config: Config, workload: Workload, shape: ModelShape
@@ -187,14 +148,14 @@ class _Trials:
         if shape.activations is None:
             return
         best, advice = self._best(shape), None
-        ideal = _offload_depth(self._best(replace(shape, activations=1, root_gradients=0)))
+        ideal = offload_depth(self._best(replace(shape, activations=1, root_gradients=0)))
         for keys in more_switches(config, self.describe.can_use):
-            if _offload_depth(best) <= ideal:
+            if offload_depth(best) <= ideal:
                 break
             with suppress(ConfigError):  # Tracing shows that the model's loss doesn't fit.
                 switched = self.describe(config.updated(dict.fromkeys(keys, True)), workload).shape
                 option = self._best(switched) if switched.activations is not None else None
-                if option and _offload_depth(option) < _offload_depth(best):
+                if option and offload_depth(option) < offload_depth(best):
                     best = option
                     advice = f"It would fit in {option.label} if you turn on {in_words(keys)}."
         # Splitting takes the links between the ranks at every layer, so it comes last.
@@ -257,11 +218,6 @@ class _Trials:
         return self.cluster.fastest(self.cluster.options(shape, self.strategy))
 
 
-def _offload_depth(option: Option | None) -> tuple[float, ...]:
-    """Not fitting at all is deepest."""
-    return _reading_order(option)[:2] if option else (math.inf,)
-
-
 def _bytes(name: str, size: Size | None) -> int | None:
     if size is None:
         return None
@@ -306,42 +262,17 @@ def _micro_batch(config: Config, ranks: int) -> int:
     return Config.load(sizes).resolve(ranks).train_micro_batch_size_per_gpu
 
 
-def _options(
-    shape: ModelShape,
-    base: Strategy,
-    ranks: int,
-    machine: Machine,
-    keys: Sequence[str] = (),
-    link_speed: float = DEFAULT_LINK_SPEED,
-) -> Iterator[Option]:
-    """Each stage and placement, with the values of `keys` that are fastest for it."""
-    for stage, optimizer, parameters in _CANDIDATES:
-        if machine.gpu or "host" not in (optimizer, parameters):
-            placed = replace(
-                base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
-            )
-            strategy = fitting.choose(shape, placed, ranks, machine, keys, link_speed)
-            memory = estimate(shape, strategy, ranks)
-            traffic = predict(shape, strategy, ranks, link_speed)
-            yield Option(strategy, memory, traffic, memory.fits(machine))
-
-
-def _reading_order(option: Option) -> tuple[int, int, int]:
-    strategy, depth = option.strategy, ("device", "host", "disk").index
-    return depth(strategy.optimizer_place), depth(strategy.parameter_place), strategy.stage
-
-
 def _lossy_offer(
-    shape: ModelShape, strategy: Strategy, cluster: _Cluster, best: Option | None
+    shape: ModelShape, strategy: Strategy, cluster: Cluster, best: Option | None
 ) -> Iterator[str]:
     """Where fewer bits would make the model fit at all, or with less offload."""
     compact, keys = fitting.with_fewer_bits(strategy, shape)
     option = cluster.fastest(cluster.options(shape, compact))
-    if option and (best is None or _reading_order(option)[:2] < _reading_order(best)[:2]):
+    if option and (best is None or reading_order(option)[:2] < reading_order(best)[:2]):
         yield f"It would fit in {option.label} if you set {keys}."
 
 
-def _remedy(shape: ModelShape, strategy: Strategy, cluster: _Cluster) -> str:
+def _remedy(shape: ModelShape, strategy: Strategy, cluster: Cluster) -> str:
     for ranks in (2**power for power in range(_MOST_RANKS.bit_length())):
         larger = replace(cluster, ranks=ranks)
         if option := larger.fastest(larger.options(shape, strategy)):
@@ -351,19 +282,3 @@ def _remedy(shape: ModelShape, strategy: Strategy, cluster: _Cluster) -> str:
         "shared. Use a smaller micro-batch, the `activations` switches, sequence_parallel_size or "
         "a larger device."
     )
-
-
-def _config_for(base: Config, strategy: Strategy, keys: Sequence[str] = ()) -> dict[str, Any]:
-    changes: dict[str, Any] = fitting.settings_of(strategy, [fitting.STAGE, *keys])
-    for name, place in (
-        ("offload_optimizer", strategy.optimizer_place),
-        ("offload_param", strategy.parameter_place),
-    ):
-        block = f"zero_optimization.{name}"
-        if place == "device":
-            changes[block] = None
-            continue
-        changes[f"{block}.device"] = _DEVICE_NAMES[place]
-        if place == "disk" and not base.value(f"{block}.nvme_path"):
-            changes[f"{block}.nvme_path"] = os.curdir
-    return base.updated(changes).to_dict()

@@ -13,6 +13,7 @@ from mylib.finetuning import Recipe
 from mylib.finetuning.data import read
 from mylib.finetuning.output import Output
 from mylib.finetuning.preparing import prepare
+from mylib.planner.options import Cluster
 from tests.finetuning.jobs import model_config, write_chats
 from tests.finetuning.tiny import tiny_tokenizer
 
@@ -32,8 +33,8 @@ def plan(tmp_path):
         config = {"bf16": {"enabled": True}} | dict(config)
         recipe = Recipe.of(model=tmp_path / "base", config=config, **options)
         rows = read(write_chats(tmp_path / "chats.jsonl", 40), folder=tmp_path)
-        machine = Machine(megabytes * MB, host=10**12, disk=10**12)
-        return prepare(recipe, rows, Output(tmp_path / "tuned", recipe), tmp_path, ranks, machine)
+        cluster = Cluster(ranks, Machine(megabytes * MB, host=10**12, disk=10**12))
+        return prepare(recipe, rows, Output(tmp_path / "tuned", recipe), tmp_path, cluster)
 
     return plan
 
