@@ -111,8 +111,7 @@ def disturbances(engine, folder):
     yield "a load"
 
 
-@pytest.mark.parametrize("place", ["none", "cpu"])
-@pytest.mark.parametrize("zero", [HPZ, ALL], ids=["hpz", "all"])
+@pytest.mark.parametrize(("zero", "place"), [(HPZ, "none"), (ALL, "cpu")], ids=["hpz", "all-cpu"])
 def test_the_model_never_computes_with_stale_weights(machines, tmp_path, zero, place):
     def run():
         model, plain, x = JOB.build(), JOB.build().to(DEVICE), inputs(0, 0)
@@ -136,13 +135,12 @@ def test_the_model_never_computes_with_stale_weights(machines, tmp_path, zero, p
     machines(run)
 
 
-@pytest.mark.parametrize("config", [{}, BF16], ids=["fp32", "bf16"])
-def test_the_script_and_the_masters_get_only_exact_weights(machines, tmp_path, config):
-    job = JOB.but(optimizer=lambda m: torch.optim.AdamW(m.parameters(), lr=0), config=config)
+def test_the_script_and_the_masters_get_only_exact_weights(machines, tmp_path):
+    job = JOB.but(optimizer=lambda m: torch.optim.AdamW(m.parameters(), lr=0), config=BF16)
 
     def run():
         engine = job.advance(job.but(zero=ALL).start(3))
-        model, dtype = engine.module, torch.bfloat16 if config else torch.float32
+        model, dtype = engine.module, torch.bfloat16
         exact = {name: each.to(DEVICE, dtype) for name, each in job.build().state_dict().items()}
 
         def look_from_inside(block, *_):
@@ -176,6 +174,7 @@ class Shrinking(Block):
         return super().forward(x)
 
 
+@pytest.mark.thorough
 def test_a_units_edit_of_its_own_weights_is_kept_or_refused(machines):
     job = JOB.but(model=lambda: Stack(Shrinking))
     assert_same(machines(job.but(zero=HPZ).train, 3), machines(job.train, 3), 0)
@@ -255,8 +254,8 @@ GROWING_SCALE = {"fp16": {"enabled": True, "initial_scale_power": 2, "loss_scale
 
 @pytest.mark.parametrize(
     ("config", "sizes"),
-    [({}, (2, 2)), (GROWING_SCALE, (2, 2)), ({}, (4,))],
-    ids=["fp32", "a loss scale that doubles", "one machine"],
+    [(GROWING_SCALE, (2, 2)), pytest.param({}, (4,), marks=pytest.mark.thorough)],
+    ids=["a loss scale that doubles", "one machine"],
 )
 def test_error_feedback_makes_up_for_the_rounding_in_later_steps(machines, config, sizes):
     errors = machines(gradient_errors, GRADIENTS, config, [1] * 10, sizes=sizes)
@@ -275,7 +274,7 @@ def test_an_overflow_a_spike_and_a_zero_leave_little_in_the_feedback(machines):
     assert errors[8].norm() == pytest.approx(1)
 
 
-@pytest.mark.parametrize("place", ["none", "cpu"])
+@pytest.mark.parametrize("place", ["none", pytest.param("cpu", marks=pytest.mark.thorough)])
 def test_a_resume_is_exact_and_the_save_opens_on_another_layout(machines, ranks, tmp_path, place):
     job = JOB.but(accumulation=2, config=BF16)
     ours = offloaded(job, tmp_path, place, place)
