@@ -118,8 +118,8 @@ class Choices:
             try:
                 self.output()
             except (MylibError, OSError, RuntimeError, ValueError) as error:
-                name = self.blame(error) if isinstance(error, ConfigError) else None
-                problems[name or "output"] = str(error)
+                blamed = self.blame(error) if isinstance(error, ConfigError) else None
+                problems[blamed or "output"] = str(error)
         return problems
 
     def blame(self, error: Exception) -> str | None:
