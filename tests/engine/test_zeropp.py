@@ -114,10 +114,11 @@ def disturbances(engine, folder):
 @pytest.mark.parametrize(("zero", "place"), [(HPZ, "none"), (ALL, "cpu")], ids=["hpz", "all-cpu"])
 def test_the_model_never_computes_with_stale_weights(machines, tmp_path, zero, place):
     def run():
-        model, plain, x = JOB.build(), JOB.build().to(DEVICE), inputs(0, 0)
+        model = JOB.build()
         model.blocks[0].requires_grad_(False)
         job = offloaded(JOB, tmp_path, place, place)
         engine = job.but(zero=job.zero | zero).start(3, model)
+        plain, x = JOB.build().to(engine.device), inputs(0, 0)
         for event in disturbances(engine, tmp_path):
             with torch.no_grad():
                 found = engine(x)
