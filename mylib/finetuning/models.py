@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from mylib import environment
+from mylib.collector import collector_paused
 from mylib.config import Config
 from mylib.errors import MylibError
 from mylib.finetuning.lean_layers import use_lean_layers
@@ -27,6 +28,7 @@ def quieten() -> None:
     transformers.logging.disable_progress_bar()
 
 
+@collector_paused()
 def read_description(recipe: Recipe) -> tuple[Any, Any]:
     """The model's config and tokenizer."""
     try:
@@ -82,6 +84,7 @@ def compute_dtype(config: Config) -> torch.dtype:
     return torch.float32
 
 
+@collector_paused()
 def import_peft() -> Any:
     if find_spec("peft") is None:
         raise MylibError(f"LoRA needs peft. {environment.extra_advice('hf')}")

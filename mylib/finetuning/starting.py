@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mylib import launcher
+from mylib.collector import collector_paused
 from mylib.errors import RunFailed
 from mylib.finetuning.data import Rows, read
 from mylib.finetuning.output import Output
@@ -98,7 +99,8 @@ def _read(recipe: Recipe, data: Any, scratch: Path) -> Rows:
 
 
 def _train(*arguments: Any) -> Tuned | None:
-    from mylib.finetuning.job import run  # Only the ranks import torch.
+    with collector_paused():
+        from mylib.finetuning.job import run  # Only the ranks import torch.
 
     return run(*arguments)
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mylib import extra_names
-from mylib.inference.collector import collector_paused
+from mylib.collector import collector_paused
 
 if TYPE_CHECKING:
     from mylib.inference.config import InferenceConfig

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from mylib.collector import collector_paused
 from mylib.comm import current_topology, get_rank, local_device
 from mylib.config import Source
 from mylib.errors import ConfigError, MylibError
 from mylib.inference import placing, sources
-from mylib.inference.collector import collector_paused
 from mylib.inference.config import InferenceConfig, RaggedInferenceEngineConfig
 from mylib.inference.tensor_parallel import TensorParallel
 from mylib.nested import map_tensors

@@ -6,12 +6,14 @@ as with a system prompt, the row holds that prefix once, and every document atte
 
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mylib.sequence import trial
+from mylib.sequence.cpu_attention import attend_on_cpu
 from mylib.sequence.documents import Document
 from mylib.sequence.interception import (
     InterceptedAttention,
@@ -67,9 +69,13 @@ class Packing:
 
 
 def _attend_to_each(
-    lengths: Sequence[int], prefix: int, q: Tensor, k: Tensor, v: Tensor, **scoring: Any
+    lengths: Sequence[int], prefix: int, q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> Tensor:
     """The tensors have the shape (1, heads, tokens in the row, width)."""
+    scoring = Scoring(**options)
+    is_plain = scoring.fits_sdpa and not scoring.dropout and max(lengths) <= (scoring.window or inf)
+    if is_plain and q.is_cpu and q.dtype == k.dtype == v.dtype == torch.bfloat16:
+        return attend_on_cpu(q, k, v, lengths, prefix, scoring.scale)
     sizes = [prefix, *(length - prefix for length in lengths)]
     # Along the tokens, in the layout that the projections read and write.
     pieces = [each.transpose(1, 2).split(sizes, 1) for each in (q, k, v)]
@@ -78,6 +84,6 @@ def _attend_to_each(
         own = (torch.cat([p[0], p[index]], 1) if prefix else p[index] for p in pieces)
         query, key, value = (with_heads(each.transpose(1, 2), q.shape[1]) for each in own)
         row = (Document(b"\1" * length),)
-        output = attend(query, key, value, (row,), Scoring(**scoring))
+        output = attend(query, key, value, (row,), scoring)
         outputs.append(output.transpose(1, 2)[:, prefix if outputs else 0 :])
     return torch.cat(outputs, 1).transpose(1, 2)

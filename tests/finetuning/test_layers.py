@@ -8,6 +8,7 @@ import transformers
 
 from mylib.finetuning.lean_layers import use_lean_layers
 from mylib.finetuning.models import add_adapter
+from mylib.sequence.cpu_attention import attend_on_cpu
 from mylib.sequence.interception import Misfit
 from mylib.sequence.packing import Packing
 from tests.finetuning.jobs import build_model, recipe_for
@@ -79,6 +80,32 @@ def test_a_packed_document_never_sees_another(kind):
     found = logits_of_second(TOKENS[0, 5:])
     assert torch.equal(found, logits_of_second(TOKENS[0, 5:].flip(0)))
     torch.testing.assert_close(found, model(input_ids=TOKENS[1:]).logits[0, 5:])
+
+
+@pytest.mark.parametrize(("prefix", "key_heads"), [(0, 4), (7, 2), (130, 1)])
+def test_attention_in_bf16_is_the_exact_result_up_to_rounding(prefix, key_heads):
+    lengths = [prefix + own for own in (300, 1, 128, 45)]
+    positions = torch.cat([torch.arange(prefix * (i > 0), n) for i, n in enumerate(lengths)])
+    documents = torch.arange(4).repeat_interleave(torch.tensor([prefix + 300, 1, 128, 45]))
+    is_seen = (documents[:, None] == documents) | (positions < prefix)
+    is_seen &= positions <= positions[:, None]
+    torch.manual_seed(0)
+    *inputs, grad = (
+        2 * torch.randn(1, h, len(positions), 16) for h in (4, key_heads, key_heads, 4)
+    )
+
+    def sdpa(q, k, v):
+        k, v = (each.repeat_interleave(4 // key_heads, 1) for each in (k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_seen, scale=0.3)
+
+    def results(attend, dtype):
+        given = [each.bfloat16().to(dtype).requires_grad_() for each in inputs]
+        output = attend(*given)
+        return [output, *torch.autograd.grad(output, given, grad.bfloat16().to(dtype))]
+
+    found = results(lambda *given: attend_on_cpu(*given, lengths, prefix, 0.3), torch.bfloat16)
+    for ours, exact in zip(found, results(sdpa, torch.float64), strict=True):
+        assert (ours - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize(
