@@ -1,6 +1,7 @@
 """`get_accelerator()`: torch.cuda where there is a GPU, and the same calls for the CPU."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -30,6 +31,12 @@ class Accelerator:
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16] + [torch.bfloat16] * self.is_bf16_supported()
+
+    def get_op_builder(self, class_name: str) -> Any:
+        return getattr(import_module("mylib.ops.op_builder"), class_name)
+
+    def create_op_builder(self, class_name: str) -> Any:
+        return self.get_op_builder(class_name)()
 
     def random(self) -> Any:
         return torch.random

@@ -80,6 +80,8 @@ MODULES: dict[str, dict[str, str]] = {
         "mylib.engine.deepspeed": "DeepSpeedEngine",
         "mylib.comm.world": "init_distributed",
         ".accelerator": "get_accelerator",
+        ".on_device": "OnDevice",
+        "mylib.inference.config": "DeepSpeedInferenceConfig",
         **_INFERENCE,
         **_LOGGING,
         **_TRANSFORMER,
@@ -160,6 +162,7 @@ MODULES: dict[str, dict[str, str]] = {
     "mylib.utils": {
         **_FRAGMENTS,
         **_LEAVES,
+        ".on_device": "OnDevice",
         ".utils": "RepeatingLoader log_dist logger set_log_level_from_string",
     },
     "mylib.utils.logging": _LOGGING,

@@ -14,7 +14,9 @@ _SHARD = "ZeRO stage 3 shards a model that is too large for one device."
 
 _LACKS = {
     f"pipeline parallelism. {_SHARD}": "pipe runtime.pipe PipelineModule PipelineEngine",
-    f"tensor parallelism. {_SHARD}": "tp_model_init module_inject runtime.tensor_parallel",
+    f"tensor parallelism in training, though `init_inference` has it. {_SHARD}": (
+        "tp_model_init runtime.tensor_parallel"
+    ),
     "sequence parallelism of DeepSpeed's kind. Set sequence_parallel_size in the config.": (
         "sequence.layer sequence.cross_entropy sequence.fpdt_layer runtime.sequence_parallel"
     ),
@@ -23,11 +25,13 @@ _LACKS = {
     ),
     "hybrid engine. Generate inside `engine.gathered()`.": "DeepSpeedHybridEngine",
     "inference layers or files of DeepSpeed's kind. `init_inference` runs the model's own.": (
-        "ops.transformer.inference inference.quantization "
+        "module_inject model_implementations ops.transformer.inference inference.quantization "
+        "ops.transformer.DeepSpeedInferenceConfig ops.transformer.DeepSpeedTransformerInference "
         "inference.build_engine_from_ds_checkpoint inference.v2.build_engine_from_ds_checkpoint"
     ),
     "Triton kernels for sparse matrices. SparseSelfAttention needs none.": (
-        "ops.sparse_attention.matmul ops.sparse_attention.softmax"
+        "ops.sparse_attention.matmul ops.sparse_attention.softmax "
+        "ops.sparse_attention.MatMul ops.sparse_attention.Softmax"
     ),
     "floating-point quantizer or compression. Use torchao or bitsandbytes.": (
         "ops.fp_quantizer compression linear"

@@ -98,7 +98,7 @@ class ForeignKeys(Block):
     )
     tensor_parallel: Foreign = refused(
         None,
-        "mylib lacks tensor parallelism. Stage 3 shards a model that is too large.",
+        "mylib lacks tensor parallelism in training. Stage 3 shards a model that is too large.",
         keys="autotp_size tp tensor_parallel tp_size tp_grain_size dtype tp_overlap_comm enabled "
         "vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding preset_model "
         "injection_policy_tuple partition_config keep_module_on_host kernel_inject "

@@ -1,6 +1,7 @@
 """Parameters whose values are still in a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,22 @@ def replace_parameters(
     for module in model.modules():
         for attribute, old in module._parameters.items():
             module._parameters[attribute] = new.get(id(old), old)
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Unlike `torch.device("meta")` this leaves buffers real, as no file holds some of them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:
+            return parameter
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        hook.remove()
 
 
 class _Lazy(Placeholder):

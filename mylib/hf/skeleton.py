@@ -1,16 +1,14 @@
 """A transformers model with its shapes, ties and buffers, but no weights."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from mylib.errors import MylibError
+from mylib.hf.lazy_parameters import meta_parameters
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -45,7 +43,7 @@ def build_skeleton(
     # The keyword was renamed in 4.56. An older release takes the new one from a newer file.
     keyword = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
     choices[keyword] = dtype or getattr(model_config, keyword) or torch.float32
-    with _meta_parameters():
+    with meta_parameters():
         if hasattr(model_class, "_from_config"):
             model = model_class._from_config(model_config, **choices)
         else:
@@ -74,19 +72,3 @@ def _class_of(model_config: Any) -> Any:
         if automatic.startswith("AutoModel") and code.endswith(f".{saved_from}"):
             return getattr(transformers, automatic)
     return transformers.AutoModel
-
-
-@contextmanager
-def _meta_parameters() -> Iterator[None]:
-    """Unlike `torch.device("meta")` this leaves buffers real, as no file holds some of them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if parameter.is_meta:
-            return parameter
-        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-
-    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        hook.remove()

@@ -112,6 +112,11 @@ def _as_bias(name: str, mask: Tensor, mode: str, query: Tensor) -> Bias:
     check_device(_OP, query=query, **{name: mask})
     if mode == "add":
         check_additive(_OP, name, mask)
+    elif mask.is_floating_point() and mask.numel() and mask.min() < 0:
+        raise MylibError(
+            f"{_OP} leaves out the keys where {name} is 0, but this one has negative values, as a "
+            f'mask for adding to the scores does. Make the layer with {name}_mode="add".'
+        )
     return Bias(mask, keeps_nonzero=mode == "mul")
 
 

@@ -105,7 +105,7 @@ class SparseAttentionUtils:
         return (
             added,
             padded(input_ids, pad_token_id),
-            padded(attention_mask, 0),
+            _padded_mask(attention_mask, added),
             padded(token_type_ids, 0),
             padded(position_ids, pad_token_id),
             inputs_embeds,
@@ -123,6 +123,14 @@ class _InTransformers(BertSparseSelfAttention):
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, *_: Any, **__: Any
     ) -> tuple[Tensor, None]:
         return super().forward(hidden_states, attention_mask), None
+
+
+def _padded_mask(mask: Tensor, added: int) -> Tensor:
+    """A tokenizer's mask hides a key with 0. BERT's extended one is added to the scores."""
+    is_additive = mask.dim() > 2 and mask.is_floating_point()
+    has_queries = mask.dim() > 2 and mask.shape[-2] > 1
+    hidden = torch.finfo(mask.dtype).min if is_additive else 0
+    return pad(mask, (0, added, 0, added if has_queries else 0), value=hidden)
 
 
 def _encoder_model(model: Any) -> Any:

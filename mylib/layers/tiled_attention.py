@@ -73,7 +73,7 @@ class _TiledAttention(torch.autograd.Function):
         output = torch.zeros_like(inputs[0])
         for tile in tiles():
             pieces = [part.read(whole) for part, whole in zip(tile.parts, inputs, strict=True)]
-            tile.queries.add_to(output, _attend(scaled_dot_product_attention, tile, *pieces))
+            tile.queries.add_to(output, attend(scaled_dot_product_attention, *pieces, tile.kept))
         return output
 
     @staticmethod
@@ -111,21 +111,17 @@ def _add_gradients(
     is_biased = any(bias.is_floating_point() for bias in pieces[3:])
     with torch.enable_grad():
         kernel = _unfused_attention if is_biased else scaled_dot_product_attention
-        output = _attend(kernel, tile, *pieces)
+        output = attend(kernel, *pieces, tile.kept)
     grads = torch.autograd.grad(output, wanted, tile.queries.read(output_grad))
     for (place, total), grad in zip(sums.items(), grads, strict=True):
         parts[place].add_to(total, grad.to(total.dtype))
 
 
-def _attend(
-    kernel: Callable[..., Tensor],
-    tile: Tile,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *biases: Tensor,
+def attend(
+    kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *biases: Tensor | None
 ) -> Tensor:
-    terms = [_additive(each, query.dtype) for each in (*biases, tile.kept) if each is not None]
+    """Calls an attention kernel with the sum of the biases. A query with no key left gets zeros."""
+    terms = [_additive(each, query.dtype) for each in biases if each is not None]
     if not terms:
         return kernel(query, key, value)
     bias = reduce(torch.add, terms)

@@ -59,7 +59,8 @@ def gather_mask(mask: Tensor, indices: Tensor, length: int) -> Tensor:
     if isinstance(mask, Tensor) and mask.dim() == 2:
         check_shape(_OP, "the mask", mask, batch=batch, keys=length)
         return gather_along(mask, indices, 1)
-    check_shape(_OP, "the mask", mask, batch=batch, heads=None, queries=(1, length), keys=length)
+    keys = (length, length + 1)  # transformers 4 may make a causal mask with one key to spare.
+    check_shape(_OP, "the mask", mask, batch=batch, heads=None, queries=(1, length), keys=keys)
     rows = mask if mask.shape[2] == 1 else gather_along(mask, indices, 2)
     return gather_along(rows, indices, 3)
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from mylib.layers.checks import (
     check_floats,
     check_shape,
 )
+from mylib.layers.tiled_attention import attend
 
 _OP = "DeepSpeedTransformerLayer"
 _BERTS_INITIALIZER_RANGE = 0.02
@@ -153,12 +155,10 @@ class DeepSpeedTransformerLayer(nn.Module):
         config = self.config
         together = functional.linear(x, self.attn_qkvw, self.attn_qkvb)
         query, key, value = together.unflatten(2, (3, config.heads, -1)).permute(2, 0, 3, 1, 4)
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(query.dtype)
+        rate = self._dropout_rate(config.attn_dropout_ratio)
+        kernel = partial(functional.scaled_dot_product_attention, dropout_p=rate)
         context = _call(
-            functional.scaled_dot_product_attention,
-            *(query, key, value, mask, self._dropout_rate(config.attn_dropout_ratio)),
-            recompute=config.attn_dropout_checkpoint,
+            attend, kernel, query, key, value, mask, recompute=config.attn_dropout_checkpoint
         )
         output = functional.linear(context.transpose(1, 2).flatten(2), self.attn_ow, self.attn_ob)
         return functional.dropout(output, self._dropout_rate(config.hidden_dropout_ratio))

@@ -24,7 +24,7 @@ def test_an_op_says_what_backs_it_or_which_versions_it_needs():
 @pytest.mark.parametrize(("name", "op"), ON_TORCH.items())
 def test_a_builder_agrees_with_the_table_whatever_its_variable_says(name, op, monkeypatch):
     builder = getattr(mylib.ops.op_builder, name)()
-    assert builder.name == op
+    assert builder.name == mylib.get_accelerator().create_op_builder(name).name == op
     monkeypatch.setenv(f"DS_BUILD_{op.upper()}", "0")
     assert os.environ[builder.BUILD_VAR] == "0"
     assert builder.is_compatible() is mylib.ops.__compatible_ops__[op]

@@ -192,3 +192,9 @@ def test_transformers_layers_keep_their_tokens_positions_and_padding(kind):
     kept = {"attention_mask": mask.gather(1, tokens), "position_ids": tokens}
     expected = plain(text.gather(1, tokens), **kept).last_hidden_state
     torch.testing.assert_close(GatherTokens.apply(found, tokens, True)[1], expected)
+
+
+def test_a_causal_mask_may_have_the_spare_key_of_transformers_4():
+    causal = torch.ones(1, 1, LENGTH, LENGTH + 1, dtype=torch.bool).tril()
+    _, [mask] = bert_sample_tokens(3, LENGTH, 1, attn_mask=causal)
+    assert torch.equal(mask, causal[..., :3, :3])

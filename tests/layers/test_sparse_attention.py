@@ -232,3 +232,17 @@ def test_a_pretrained_model_gets_longer_and_sparse(kind):
     torch.testing.assert_close(logits_with(sparse.DenseSparsityConfig(HEADS)), expected)
     alone = logits_with(sparse.LocalSlidingWindowSparsityConfig(HEADS, BLOCK, 1))
     torch.testing.assert_close(alone[:, :BLOCK], dense(text[:, :BLOCK]).logits)
+
+
+@pytest.mark.parametrize("queries", [1, 21])
+def test_padding_stays_hidden_in_a_mask_that_is_added_to_the_scores(queries):
+    attention = SparseSelfAttention(sparse.DenseSparsityConfig(HEADS))
+    ids, mask = torch.ones(2, 21, dtype=torch.long), torch.zeros(2, 1, queries, 21, device=DEVICE)
+    mask[1, ..., 15:] = -1e4
+    padded = Utils.pad_to_block_size(BLOCK, ids, mask, None, None, None, 0, None)[2]
+    x = torch.randn(2, HEADS, 32, 4, device=DEVICE)
+    real = x[:, :, :21]
+    expected = nn.functional.scaled_dot_product_attention(real, real, real, mask)
+    torch.testing.assert_close(attention(x, x, x, key_padding_mask=padded)[:, :, :21], expected)
+    with pytest.raises(MylibError, match=r'negative values.*attn_mask_mode="add"'):
+        attention(x, x, x, attn_mask=padded)

@@ -140,3 +140,12 @@ def test_stage_3_with_recomputing_and_from_zero_init(ranks):
     expected = job.reference(2)
     for found in ranks(2, run)[0]:
         assert_same(found, expected, 1e-5)
+
+
+def test_padded_queries_that_see_no_key_leave_the_gradients_finite():
+    layer, x = make_layer().to(DEVICE), torch.randn(1, 7, WIDTH, device=DEVICE)
+    is_real = torch.arange(7, device=DEVICE) < 4
+    output = layer(x, (is_real[:, None] & is_real)[None, None])
+    torch.testing.assert_close(output[:, :4], layer(x[:, :4]))
+    output[:, :4].sum().backward()
+    assert all(each.grad.isfinite().all() for each in layer.parameters())
