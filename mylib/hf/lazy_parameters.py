@@ -1,6 +1,7 @@
 """Parameters whose values are still in a file."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import nn
 from mylib.zero.init.deferred import defer, undefer
 from mylib.zero.params.placeholder import Placeholder, nan_like, ordinary_class
 from mylib.zero.storage.filling import RangeReader
+
+_COMPARED_AT_A_TIME = 1 << 20  # Elements.
 
 
 def lazy_like(template: nn.Parameter, read: RangeReader) -> nn.Parameter:
@@ -39,6 +42,31 @@ def replace_parameters(
     for module in model.modules():
         for attribute, old in module._parameters.items():
             module._parameters[attribute] = new.get(id(old), old)
+
+
+def untie_where_stored_apart(model: nn.Module, stored: Mapping[str, RangeReader]) -> None:
+    """Gives a tied name its own parameter if its stored values differ, as transformers 5 does.
+
+    Flan-T5 depends on this, as its config ties an output layer that was trained apart.
+    """
+    first_names: dict[int, str] = {}
+    for name, tied in list(model.named_parameters(remove_duplicate=False)):
+        if name not in stored:
+            continue
+        first = first_names.setdefault(id(tied), name)
+        if _have_same_values(stored[first], stored[name], tied.numel()):
+            continue
+        warnings.warn(f"{name} is no longer tied to {first}: they are stored apart.", stacklevel=2)
+        owner, _, attribute = name.rpartition(".")
+        own = nn.Parameter(torch.empty(tied.shape, dtype=tied.dtype, device="meta"))
+        setattr(model.get_submodule(owner), attribute, own.requires_grad_(tied.requires_grad))
+        getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+
+
+def _have_same_values(first: RangeReader, second: RangeReader, size: int) -> bool:
+    step = _COMPARED_AT_A_TIME
+    spans = ((start, min(start + step, size)) for start in range(0, size, step))
+    return first is second or all(first(*span).eq(second(*span)).all() for span in spans)
 
 
 @contextmanager

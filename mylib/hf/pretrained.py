@@ -12,7 +12,7 @@ from torch import nn
 
 from mylib.config import Config
 from mylib.errors import CheckpointError, MylibError
-from mylib.hf.lazy_parameters import lazy_like, replace_parameters
+from mylib.hf.lazy_parameters import lazy_like, replace_parameters, untie_where_stored_apart
 from mylib.hf.skeleton import build_skeleton, hub_options
 from mylib.hf.weight_files import find_weights
 from mylib.hf.weight_mapping import Source, find_sources
@@ -93,7 +93,10 @@ def _matching(
             f"{len(wrong)} tensors of {name} have other shapes than the model's. To start them "
             "afresh, pass ignore_mismatched_sizes=True.\n  " + "\n  ".join(lines)
         )
-    found = {id(tensors[key]): source for key, source in sources.items() if key not in wrong}
+    sources = {key: source for key, source in sources.items() if key not in wrong}
+    untie_where_stored_apart(model, {key: source.read for key, source in sources.items()})
+    tensors = model.state_dict(keep_vars=True)
+    found = {id(tensors[key]): source for key, source in sources.items()}
     if not found:
         raise CheckpointError(
             f"No tensor of {name} belongs to a {type(model).__name__}. Pass the right model_class."

@@ -49,7 +49,7 @@ class _Request:
 def generate(
     engine: InferenceEngineV2,
     prompts: Sequence[Any],
-    max_new_tokens: int | Sequence[int] | None,
+    max_new_tokens: Any,
     options: Mapping[str, Any],
     keep_in_step: Callable[[bool], bool] = bool,
 ) -> list[list[int]]:
@@ -58,9 +58,11 @@ def generate(
     `keep_in_step` is told before each forward pass whether this rank has work left, and says
     whether to go on. In stage 3, a rank that has finished must stay with the others.
     """
-    sampler = _Sampler(engine.module, options)
+    sampler = _Sampler(engine.module, options, has_length=max_new_tokens is not None)
     if max_new_tokens is None:
         max_new_tokens = sampler.config.max_new_tokens or _DEFAULT_NEW_TOKENS
+    elif hasattr(max_new_tokens, "tolist"):
+        max_new_tokens = max_new_tokens.tolist()
     requests = _checked_requests(engine, prompts, max_new_tokens)
     limits = engine.limits
     width = min(limits.max_ragged_sequence_count, limits.max_tracked_sequences)
@@ -105,12 +107,15 @@ def _step(
 class _Sampler:
     """Chooses tokens with transformers' own processors, by the model's generation config."""
 
-    def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, options: Mapping[str, Any], has_length: bool) -> None:
         options = dict(options)
         given = options.pop("generation_config", None)
         self._model = model
         self.config, unknown = model._prepare_generation_config(given, **options)
-        refused = [*unknown, *({"max_length"} & options.keys())]
+        refused = [*unknown]
+        has_length = has_length or bool(self.config.max_new_tokens)
+        if "max_length" in options or (given and given.max_length and not has_length):
+            refused.append("max_length")
         refused += [
             n for n, off in _UNSUPPORTED.items() if getattr(self.config, n, None) not in (None, off)
         ]

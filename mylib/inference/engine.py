@@ -240,7 +240,11 @@ def _opened(source: object, config: InferenceConfig, files: ExitStack) -> nn.Mod
     else:
         model = _taken_over(source)
     if config.checkpoint:
-        sources.load_weights(model, str(Path(config.base_dir, config.checkpoint)), files)
+        name = str(Path(config.base_dir, config.checkpoint))
+        if sources.is_adapter(name):
+            model = sources.add_adapter(model, name)
+        else:
+            sources.load_weights(model, name, files)
     sources.check_has_values(model)
     if dtype:
         placing.cast(model, dtype)

@@ -152,6 +152,8 @@ class InferenceEngineV2:
     def checked_tokens(self, tokens: Any, label: str) -> list[int]:
         """On a GPU, a token outside the vocabulary would end the process with an assertion."""
         found = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if isinstance(found, list | tuple):  # `list(array)` holds numpy's or torch's scalars.
+            found = [each.tolist() if hasattr(each, "tolist") else each for each in found]
         if not isinstance(found, Sequence) or not found or any(type(t) is not int for t in found):
             is_array = hasattr(tokens, "shape")
             shown = f"{tokens.dtype} of shape {tuple(tokens.shape)}" if is_array else repr(tokens)

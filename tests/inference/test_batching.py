@@ -171,3 +171,14 @@ def test_the_ragged_engine_names_the_limit_that_a_batch_exceeds():
         engine.put([0, 0], [[3], [3]])
     with pytest.raises(ConfigError, match="quantization: mylib has no FP6"):
         RaggedInferenceEngineConfig(quantization={"quantization_mode": "wf6af16"})
+
+
+@needs_paged_cache
+def test_lengths_may_be_tensors_and_a_max_length_is_never_ignored():
+    engine, prompt = mylib.init_inference(tiny()), torch.tensor(PROMPTS[0])
+    answers = engine.generate_batch([list(prompt)], torch.tensor([6]))
+    assert answers == each_alone(tiny(), PROMPTS[:1])
+    with pytest.raises(MylibError, match="no option max_length"):
+        engine.generate_batch(
+            [prompt], generation_config=transformers.GenerationConfig(max_length=9)
+        )

@@ -188,3 +188,41 @@ def test_what_is_no_model_is_named(tmp_path):
         mylib.init_inference(tmp_path)
     with pytest.raises(CheckpointError, match="isn't a folder that save_checkpoint wrote"):
         mylib.init_inference(nn.Linear(2, 2), checkpoint=tmp_path)
+
+
+def test_a_model_that_was_built_empty_gets_its_weights_and_rotary_angles(tmp_path):
+    tiny("qwen2").save_pretrained(tmp_path)
+    for place in (torch.device("meta"), mylib.OnDevice(torch.float32, device="meta")):
+        with place:
+            empty = tiny("qwen2", seed=1)
+        assert all(each.is_meta for each in empty.parameters())
+        assert greedy(mylib.init_inference(empty, checkpoint=tmp_path)) == greedy(tiny("qwen2"))
+        assert empty.lm_head.weight is empty.model.embed_tokens.weight
+    (tmp_path / "other").mkdir()
+    with pytest.raises(CheckpointError, match=r"no save and no model\.safetensors"):
+        mylib.init_inference(tiny(), checkpoint=tmp_path / "other")
+
+
+def test_an_output_layer_that_is_stored_apart_is_untied(tmp_path):
+    apart = tiny("qwen2", tie_word_embeddings=False)
+    apart.save_pretrained(tmp_path)
+    apart.config.tie_word_embeddings = True
+    apart.config.save_pretrained(tmp_path)
+    for model, keys in ((tmp_path, {}), (tiny("qwen2", seed=1), {"checkpoint": tmp_path})):
+        with pytest.warns(UserWarning, match=r"lm_head\.weight is no longer tied"):
+            engine = mylib.init_inference(model, **keys)
+        assert greedy(engine) == greedy(apart)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapters_folder_loads_with_its_own_base_or_with_the_one_given(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM")
+    tuned = peft.get_peft_model(base, lora).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    expected = greedy(tuned.get_base_model())
+    assert greedy(mylib.init_inference(tmp_path / "adapter")) == expected != greedy(tiny())
+    assert greedy(mylib.init_inference(tiny(), checkpoint=tmp_path / "adapter")) == expected
