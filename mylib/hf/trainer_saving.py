@@ -159,6 +159,14 @@ class TrainerSaving(TrainerBase):
                 "give the folder to from_pretrained and leave out resume_from_checkpoint."
             )
 
+    def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
+        """transformers 4 calls `_load_optimizer_and_scheduler` always, but 5 only to resume."""
+        self._initial = None
+        prepared = super()._prepare_for_training(*args, **options)
+        if self._initial is None:
+            self._load_optimizer_and_scheduler(None)
+        return prepared
+
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         engine, scheduler = self.model_wrapped, self.lr_scheduler
         optimizer = engine.optimizer

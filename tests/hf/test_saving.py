@@ -109,6 +109,17 @@ def test_a_resume_takes_the_arguments_that_were_changed(ranks, tmp_path):
     assert {path.name[-1] for path in tmp_path.glob("run/checkpoint-*")} == {"2", "3", "5"}
 
 
+def test_a_first_run_notes_how_it_began_and_makes_only_trainers_saves(ranks, tmp_path):
+    def script():
+        options = {"max_steps": 1, "save_strategy": "epoch", "warmup_steps": 0}
+        trainer = trainer_for(zero(2), llama(), tmp_path, **options)
+        trainer.train()
+        _, saved = trainer.engine.load_checkpoint(tmp_path / "checkpoint-1")
+        return saved["initial"]["groups"][0]["lr"], trainer.engine.checkpointer.saves_at_end
+
+    assert on_ranks(ranks, 1, script) == (0.01, False)
+
+
 def test_a_run_that_starts_over_leaves_the_earlier_runs_checkpoints_alone(ranks, tmp_path):
     def script():
         def train(block, **changes):
