@@ -17,12 +17,6 @@ SHARD_RANKS = "zero_optimization.shard_ranks"
 HPZ = "zero_optimization.zero_hpz_partition_size"
 
 
-def choose_stage(shape: ModelShape, config: Any, ranks: int, machine: Machine) -> int:
-    """The fastest stage that fits with the config's placement, or else the smallest, 3."""
-    strategy = Strategy.of(config, ranks, gpu=machine.gpu)
-    return choose(shape, strategy, ranks, machine, [STAGE]).stage
-
-
 def choose(
     shape: ModelShape,
     strategy: Strategy,

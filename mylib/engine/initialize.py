@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -85,8 +84,12 @@ def resolve_config(model: nn.Module, config: Config) -> ResolvedConfig:
     if {fitting.STAGE, fitting.SHARD_RANKS, fitting.HPZ}.intersection(config.autos()):
         config = config.updated(_choose_layout(model, config, topology))
     resolved = config.resolve(topology.world.size)
-    if resolved.checkpoint.use_node_local_storage:
-        _check_one_machine(topology)
+    if resolved.checkpoint.use_node_local_storage and topology.machines.count > 1:
+        message = (
+            f"is true, and the ranks are on {topology.machines.count} machines. Checkpoints need a "
+            "folder that every rank sees, so remove the key and use one"
+        )
+        raise InvalidConfig([Problem("checkpoint.use_node_local_storage", message)])
     if topology.world.rank == 0 and (keys := [note.partition(":")[0] for note in resolved.notes()]):
         _log.warning("These harmless keys have no effect (see docs/config.md): %s", ", ".join(keys))
     zero = resolved.zero_optimization
@@ -162,16 +165,6 @@ def smallest_machine(world: Group, device_bytes: int | None) -> tuple[memory.Mac
     answers = world.exchange("the choice of a stage", json.dumps(ours).encode())
     names, devices, hosts, disks = zip(*map(json.loads, answers), strict=True)
     return memory.Machine(min(devices), min(hosts), min(disks), here.gpu), len(set(names)) == 1
-
-
-def _check_one_machine(topology: Topology) -> None:
-    hosts = set(topology.world.exchange("the machines' names", socket.gethostname().encode()))
-    if len(hosts) > 1:
-        message = (
-            f"is true, and the ranks are on {len(hosts)} machines. Checkpoints need a folder that "
-            "every rank sees, so remove the key and use one"
-        )
-        raise InvalidConfig([Problem("checkpoint.use_node_local_storage", message)])
 
 
 def _make_deterministic() -> None:

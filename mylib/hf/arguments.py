@@ -1,6 +1,5 @@
 """TrainingArguments whose `deepspeed=` goes to mylib."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -122,8 +121,7 @@ def _setting_up_devices(args: Any) -> Iterator[None]:
     yield
     args.deepspeed = given.to_dict() if isinstance(given, Config) else given
     args._n_gpu = min(args._n_gpu, 1)  # A rank has one device: never nn.DataParallel.
-    ranks = comm.get_world_size()
-    if args.save_on_each_node and int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
+    if args.save_on_each_node and comm.current_topology().machines.count > 1:
         raise ConfigError(
             "save_on_each_node is set, and the ranks are on several machines. Checkpoints need a "
             "folder that every rank sees, so remove the argument and use one."

@@ -133,9 +133,8 @@ class MemoryView:
             machine = replace(machine, disk=free // local_ranks)
         strategy, notes = replace(Strategy.of(config, ranks), gpu=machine.gpu), []
         if is_auto(config.value(STAGE)):
-            stage = fitting.choose_stage(self._shape, config, ranks, machine)
-            strategy = replace(strategy, stage=stage)
-            notes.append(f'"auto" would take stage {stage}.')
+            strategy = fitting.choose(self._shape, strategy, ranks, machine, [STAGE])
+            notes.append(f'"auto" would take stage {strategy.stage}.')
         estimate = memory.estimate(self._shape, strategy, ranks)
         if estimate.total("disk") > machine.disk:
             notes.append(_DISK_IS_FULL)

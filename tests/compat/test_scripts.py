@@ -15,6 +15,7 @@ import mylib as deepspeed
 from mylib import ConfigError, MylibError, utils
 from mylib.runtime.zero.partition_parameters import ZeroParamStatus
 from tests.engine.harness import Block
+from tests.ranks import pretend_machines
 
 ADAM = {"lr": 0.05, "eps": 1e-4, "weight_decay": 0.0}
 STAGES = [0, 1, 2, 3]
@@ -330,10 +331,8 @@ def test_node_local_storage_is_accepted_on_one_machine_only(ranks, tmp_path):
         engine = start(2, checkpoint=local)
         engine.save_checkpoint(tmp_path, client_state={"note": 1})
         assert engine.load_checkpoint(tmp_path)[1]["note"] == 1
-        with (
-            mock.patch("socket.gethostname", return_value=f"node{engine.global_rank}"),
-            pytest.raises(ConfigError, match="use_node_local_storage: is true, and the ranks"),
-        ):
+        pretend_machines(1, 1)
+        with pytest.raises(ConfigError, match="use_node_local_storage: is true, and the ranks"):
             start(2, checkpoint=local)
 
     ranks(2, work)

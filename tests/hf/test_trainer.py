@@ -1,8 +1,5 @@
 """mylib's Trainer against the stock one, running the same script on the same ranks."""
 
-import os
-from unittest import mock
-
 import pytest
 import torch
 
@@ -21,6 +18,7 @@ from tests.hf.scripts import (
     with_lora,
     zero,
 )
+from tests.ranks import pretend_machines
 
 STAGES = [0, 1, 2, 3]
 
@@ -401,16 +399,14 @@ def test_mistakes_get_errors_that_name_the_fix(ranks, tmp_path):
         with pytest.raises(ConfigError, match="auto_find_batch_size"):
             hf.TrainingArguments(str(tmp_path), auto_find_batch_size=True)
         assert hf.TrainingArguments(str(tmp_path), save_on_each_node=True).save_on_each_node
-        with (
-            mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"),
-            pytest.raises(ConfigError, match=r"save_on_each_node.*several machines"),
-        ):
-            hf.TrainingArguments(str(tmp_path), save_on_each_node=True)
         stock = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
         stock.deepspeed = zero(2)  # As it would be where DeepSpeed is installed.
         with pytest.raises(ConfigError, match="ArgumentsMixin"):
             hf.Trainer(llama(), stock)
         with pytest.raises(TypeError, match="TrainerMixin must come before"):
             type("Backwards", (transformers.Trainer, hf.TrainerMixin), {})
+        pretend_machines(1, 1)
+        with pytest.raises(ConfigError, match=r"save_on_each_node.*several machines"):
+            hf.TrainingArguments(str(tmp_path), save_on_each_node=True)
 
     on_ranks(ranks, 2, script)

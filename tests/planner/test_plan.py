@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import mylib
 from mylib.cli import main
 from mylib.config import Config, memory
-from mylib.config.fitting import choose_stage, next_step
+from mylib.config.fitting import STAGE, choose, next_step
 from mylib.config.memory import Machine, ModelShape, Strategy, estimate
 from mylib.zero.grads import staging
 from mylib.zero.plan import settings
@@ -268,7 +268,8 @@ def test_the_command_writes_the_config_but_never_over_a_file(tmp_path, capsys):
 @pytest.mark.parametrize(("device", "stage"), [(80, 1), (50, 2), (30, 3), (1, 3)])
 def test_auto_picks_the_fastest_stage_that_fits(device, stage):
     machine, config = Machine(device * GB, GB, 0), {"bf16": {"enabled": True}}
-    assert choose_stage(ModelShape.of_count(7 * GB), config, 8, machine) == stage
+    shape, strategy = ModelShape.of_count(7 * GB), Strategy.of(config, 8, gpu=machine.gpu)
+    assert choose(shape, strategy, 8, machine, [STAGE]).stage == stage
 
 
 @pytest.mark.parametrize("gpu", [True, False])

@@ -107,7 +107,7 @@ def test_the_ranks_of_a_machine_share_it(cluster, monkeypatch, settings, expecte
             tasks = [
                 subprocess.Popen(
                     [sys.executable, "-c", _TASK, machine, json.dumps(args)],
-                    env=os.environ | self.alone | {"RANK": str(rank)},
+                    env=os.environ | self.alone | {"RANK": str(rank), "GROUP_RANK": str(rank)},
                 )
                 for rank, machine in enumerate(["first", "second", "first"])
             ]
@@ -115,9 +115,12 @@ def test_the_ranks_of_a_machine_share_it(cluster, monkeypatch, settings, expecte
 
     def say():
         print(*map(os.environ.get, ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS"]))
+        print(os.environ["MYLIB_MACHINE"])
 
     cluster(settings)
     module = SimpleNamespace(TorchDistributor=Distributor)
     monkeypatch.setitem(sys.modules, "pyspark.ml.torch.distributor", module)
     job = mylib.launch(say, nproc=3, backend="spark")
-    assert [line for rank in job.snapshot().ranks for line in rank.log] == expected
+    shares, machines = zip(*(rank.log for rank in job.snapshot().ranks), strict=True)
+    assert list(shares) == expected
+    assert machines[0] == machines[2] != machines[1]
