@@ -1,7 +1,8 @@
 """What a job keeps when it is restarted, perhaps on other machines: its global batch and its run.
 
 A job is elastic if torchrun or the Spark backend may restart it. Such a job leaves a note beside
-its saves, since it may be restarted before the first of them.
+its saves, since it may be restarted before the first of them. A new run in that folder replaces
+or removes the note.
 """
 
 import json
@@ -37,10 +38,10 @@ class _Note:
 
 
 class Restart:
-    """One start of a job that resumes from `top`. Making one is a collective.
+    """One start of a job that saves in `top`. Making one is a collective.
 
     Ask it for the batch sizes before the engine is made, and call `finish` once it is there.
-    `has_save` is read on rank 0.
+    `has_save` says whether this start resumes from a save, and is read on rank 0.
     """
 
     def __init__(
@@ -61,14 +62,14 @@ class Restart:
 
     @classmethod
     def of(cls, world: Group, config: Config) -> "Restart | None":
-        """For an engine that resumes by itself. None for any other."""
+        """None for an engine that has no `checkpoint.dir`."""
         block = config.checkpoint
         resumes = block.resume or os.environ.get("MYLIB_RESUME") == "1"
-        if not (block.dir and resumes) or is_auto(block.dir):
+        if not block.dir or is_auto(block.dir):
             return None
         top, has_save = folder.as_path(block.dir), False
         with suppress(Exception):  # The engine reports a bad folder, on every rank.
-            has_save = world.rank == 0 and folder.newest(top) is not None
+            has_save = bool(resumes) and world.rank == 0 and folder.newest(top) is not None
         return cls(world, config, top, given_batch(config), has_save=has_save)
 
     def batch_sizes(self) -> dict[str, Any]:
@@ -93,7 +94,11 @@ class Restart:
 
     def finish(self, config: ResolvedConfig) -> None:
         """Tells the tracker of a restart, and leaves the note for the next."""
-        if self._world.rank > 0 or not (self._is_elastic or self._earlier):
+        if self._world.rank > 0:
+            return
+        if not (self._is_elastic or self._earlier):
+            with suppress(OSError):  # An earlier run's note would set this one's batch on a resume.
+                self._path.unlink()
             return
         if self._is_elastic and self._earlier is not None and self._earlier.start != _THIS_START:
             # A save names its run itself.

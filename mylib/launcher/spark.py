@@ -105,7 +105,7 @@ class Spark:
         return max(max(executors, 1) * tasks - stuck_tasks, 1) * self._gpus_a_task
 
     def prepare_restart(self, config: dict[str, Any], go_on: Callable[[], bool]) -> None:
-        """With no `nproc`, it takes as many of the ranks that are left as can share the batch."""
+        """With no `nproc`, it takes as many of the ranks that are left as the config can use."""
         self.variables[_RESTARTS] = str(int(self.variables[_RESTARTS]) + 1)
         self._cancel(self._job_group)
         if not self._follows_cluster:
@@ -116,11 +116,7 @@ class Spark:
             if time.monotonic() > deadline or not go_on():
                 break
             time.sleep(_POLL_SECONDS)
-        samples = config.get("train_batch_size", 0) * (
-            size := config.get("sequence_parallel_size", 1)
-        )
-        counts = range(free, 0, -(self._gpus_a_task or 1))
-        self.ranks = range(next((n for n in counts if n % size == 0 == samples % n), free))
+        self.ranks = range(_most_usable_ranks(range(free, 0, -(self._gpus_a_task or 1)), config))
 
     def _count_stuck_tasks(self) -> int:
         tracker = self._session.sparkContext.statusTracker()
@@ -172,6 +168,21 @@ class Spark:
     def _cancel(self, group: str) -> None:
         with suppress(Exception):
             self._session.sparkContext.cancelJobGroup(group)
+
+
+def _most_usable_ranks(counts: range, config: dict[str, Any]) -> int:
+    """The first of `counts` that can share the batch, and if possible fills `shard_ranks`' groups.
+
+    If none can, it is the first of all, and `initialize` then says what is wrong with it.
+    """
+    batch, sequence_size = (
+        config.get("train_batch_size", 0),
+        config.get("sequence_parallel_size", 1),
+    )
+    sharing = [n for n in counts if n % sequence_size == 0 and batch % (n // sequence_size) == 0]
+    group = config.get("zero_optimization", {}).get("shard_ranks")
+    in_whole_groups = [n for n in sharing if isinstance(group, int) and n % group == 0]
+    return (in_whole_groups or sharing or counts)[0]
 
 
 def _active_session() -> Any:

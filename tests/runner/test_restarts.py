@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from mylib.config.batches import Batch, split_batch
+from mylib.launcher.spark import _most_usable_ranks
 from tests.cases import first_are_quick
 from tests.engine.harness import error_of
 from tests.ranks import free_port
@@ -41,6 +42,21 @@ def test_the_micro_batch_never_grows(given, ranks, sequence_size, expected):
 
 
 @pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, 6),
+        ({"train_batch_size": 20, "sequence_parallel_size": 2}, 4),
+        ({"zero_optimization": {"shard_ranks": 4}}, 4),
+        ({"zero_optimization": {"shard_ranks": "machine"}}, 6),
+        ({"zero_optimization": {"shard_ranks": 8}}, 6),
+        ({"sequence_parallel_size": 8}, 7),
+    ],
+)
+def test_spark_restarts_on_the_most_ranks_that_the_config_can_use(keys, expected):
+    assert _most_usable_ranks(range(7, 0, -1), {"train_batch_size": 24} | keys) == expected
+
+
+@pytest.mark.parametrize(
     ("sizes", "counts"),
     first_are_quick(
         2,
@@ -60,11 +76,30 @@ def test_each_start_takes_the_same_batches(ranks, tmp_path, monkeypatch, sizes, 
         elastic.assert_matches_plain_torch(weights, steps)
 
 
-def test_the_batch_is_kept_before_the_first_save_too(ranks, tmp_path, monkeypatch):
+@pytest.mark.parametrize("resume", [True, False])
+def test_the_batch_is_kept_before_the_first_save_too(ranks, tmp_path, monkeypatch, resume):
+    config = saving(tmp_path)
+    config["checkpoint"]["resume"] = resume
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
-    ranks(2, elastic.train, 1, saving(tmp_path))
+    ranks(2, elastic.train, 1, config)
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-    elastic.assert_matches_plain_torch(ranks(1, elastic.train, 3, saving(tmp_path))[0], 3)
+    elastic.assert_matches_plain_torch(ranks(1, elastic.train, 3, config)[0], 3)
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_a_new_run_never_takes_the_batch_of_an_earlier_job(ranks, tmp_path, monkeypatch, resume):
+    def samples_in_a_step(steps, config):
+        seen = set()
+        elastic.train(steps, config, lambda engine: seen.add(engine.train_batch_size()))
+        return seen
+
+    config = saving(tmp_path, **{MICRO: 4})
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    assert ranks(2, samples_in_a_step, 1, config) == [{8}, {8}]
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "0")
+    new_run = config | {"checkpoint": config["checkpoint"] | {"resume": resume}}
+    assert ranks(1, samples_in_a_step, 2, new_run) == [{4}]
+    assert ranks(1, samples_in_a_step, 3, config) == [{4}]
 
 
 def test_ranks_that_cant_share_the_batch_are_refused_unless_it_is_changed(
