@@ -43,11 +43,11 @@ def until_stopped(config=None):
             raise events.Stopped
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

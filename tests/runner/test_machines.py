@@ -17,6 +17,8 @@ from tests.runner.jobs import eventually, is_gone
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
+# These JVMs are too short-lived to gain from the optimizing compiler or from parallel collection.
+LEAN_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 SCRIPT = """
 import sys, torch
@@ -56,6 +58,7 @@ def spark():
         patch.setenv("PYSPARK_PYTHON", sys.executable)
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("JAVA_TOOL_OPTIONS", LEAN_JAVA)
         session = (
             SparkSession.builder.master("local-cluster[2,1,1024]")
             .config("spark.driver.host", "127.0.0.1")
@@ -63,10 +66,14 @@ def spark():
             .config("spark.executorEnv.PYTHONPATH", str(ROOT))
             .getOrCreate()
         )
-    executors = session.sparkContext._jsc.sc().statusTracker().getExecutorInfos
-    eventually(lambda: len(executors()) == 3, 400)
+    wait_for_two_executors(session)
     yield session
     session.stop()
+
+
+def wait_for_two_executors(session):
+    with_driver = session.sparkContext._jsc.sc().statusTracker().getExecutorInfos
+    eventually(lambda: len(with_driver()) == 3, 400, pause=0.5)  # Each question costs the JVM.
 
 
 def test_spark_gives_the_same_result_events_and_single_run(spark, store, new_run, monkeypatch):
@@ -79,6 +86,7 @@ def test_spark_gives_the_same_result_events_and_single_run(spark, store, new_run
     def train():
         print("rank", os.environ["RANK"], "of", os.environ["WORLD_SIZE"])
         print("local", os.environ["LOCAL_RANK"], "of", os.environ["LOCAL_WORLD_SIZE"])
+        assert mylib.comm.current_topology().machines.ranks == ((0, 1),)
         return training.train(beside.steps(), mlflow={"tracking_uri": store})
 
     job = mylib.launch(train, backend="spark")
@@ -129,8 +137,7 @@ def test_spark_goes_on_after_the_loss_of_an_executor(spark, store, new_run, tmp_
         os.environ.update(MYLIB_MACHINE=os.environ["RANK"], MYLIB_MACHINE_TIMEOUT="3")
         return elastic.train(8, config, lambda engine: elastic.wait_if_told(tmp_path, engine))
 
-    executors = spark.sparkContext._jsc.sc().statusTracker().getExecutorInfos
-    eventually(lambda: len(executors()) == 3, 400)
+    wait_for_two_executors(spark)
     (hold := tmp_path / "hold-5-2").touch()
     job = mylib.launch(train, backend="spark", wait=False)
     eventually(lambda: len(list(tmp_path.glob("hold-5-2.*"))) == 2, 400)
