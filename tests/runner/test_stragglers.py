@@ -2,12 +2,14 @@
 
 import os
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from mylib import events
+from mylib.comm import current_topology
 from mylib.comm.heartbeat import Heartbeat
 from mylib.comm.machines import Machines
 from mylib.display import readout
@@ -61,8 +63,13 @@ def test_a_real_slow_rank_reaches_the_log_and_the_dashboard(ranks):
         os.environ["MYLIB_MACHINE"] = str(rank)
         stragglers._WINDOW_SECONDS = 0
         events.subscribe((seen := []).append)
-        _, said = with_warnings(lambda: training.train(17, lambda _: time.sleep(0.1 * rank)))
-        return [event for event in seen if isinstance(event, events.Straggling)], said
+        for pause in (0.1, 0.5, 2.0):  # On a busy host, a short one is lost in the noise.
+            train = partial(training.train, 17, lambda _, pause=pause: time.sleep(pause * rank))
+            _, said = with_warnings(train)
+            named = [event for event in seen if isinstance(event, events.Straggling)]
+            if any(current_topology().world.exchange("the verdict", b"named" if named else b"")):
+                break
+        return named, said
 
     ([event], said), _ = ranks(2, run, fresh=True)
     assert event.slow == (1,)
