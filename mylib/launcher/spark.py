@@ -134,13 +134,18 @@ class Spark:
             name="mylib-spark",
             daemon=True,
         )
+
+        def cancel_if_running() -> None:
+            if thread.is_alive():
+                self._cancel(group)
+
         thread.start()
         try:
             yield
         finally:
             # The workers have gone. Their tasks take a few more seconds, unless they never began.
             thread.join(_WIND_DOWN_SECONDS)
-            canceller = threading.Timer(30, lambda: thread.is_alive() and self._cancel(group))
+            canceller = threading.Timer(30, cancel_if_running)
             canceller.daemon = True
             canceller.start()
 
