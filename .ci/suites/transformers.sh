@@ -10,6 +10,7 @@ layer transformers-oldest --no-deps transformers==4.50.0 accelerate==1.4.0 peft=
 
 # The newer hub's pytest plugin, which .venv announces, isn't in the older one.
 build/transformers-oldest/bin/python -m pytest -q -p no:huggingface_hub -m 'not slow' tests/hf tests/planner \
-    tests/activations
+    tests/activations 'tests/finetuning/test_parity.py::test_lora[llama-config1-True]' \
+    tests/finetuning/test_planning.py::test_generation_settings_that_transformers_wont_save_are_dropped
 .venv/bin/pytest -q -m slow tests/hf tests/planner tests/storage/test_export.py
 .venv/bin/pytest -q -m slow tests/environment/test_repeat.py

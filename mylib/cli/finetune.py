@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, get_args, get_origin
 
+from mylib.errors import MylibError
 from mylib.finetuning import Recipe, finetune, preview
 
 
@@ -10,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=Recipe.model_fields["model"].description)
     add("data", metavar="DATA", nargs="+", help="JSONL, JSON, CSV, Parquet or text files.")
-    add("--output", metavar="DIR", required=True, help="The folder for the tuned model.")
+    add("--output", metavar="DIR", help="The folder for the tuned model. A dry run needs none.")
     add("--nproc", type=int, metavar="N", help="Ranks. By default one for each GPU, or else one.")
     add("--dry-run", action="store_true", help="Show an example and the plan, and stop there.")
     for name, field in Recipe.model_fields.items():
@@ -24,8 +25,10 @@ def run(args: argparse.Namespace) -> int:
     options["columns"] = args.columns and dict(args.columns)
     options["nproc"] = "auto" if args.nproc is None else args.nproc
     if args.dry_run:
-        print(preview(data=args.data, **options))
+        print(preview(data=args.data, output=args.output, **options))
         return 0
+    if not args.output:
+        raise MylibError("finetune needs a folder for the tuned model. Give --output DIR.")
     return finetune(data=args.data, output=args.output, **options).exit_code or 0
 
 

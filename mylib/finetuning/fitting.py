@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 from mylib.config import Config
@@ -128,7 +129,10 @@ class _Search:
             f"Method: {_NAMES[fit.method]}, {why}. It trains {shape.trainable:,} of "
             f"{shape.parameters:,} parameters, in {bits} bits."
         )
-        why = "the fastest that fits" + ", as it doesn't without offload" * fit.is_offloaded
+        must_offload = fit.is_offloaded and not _is_offloaded(
+            self._cluster.strategy_of(self._given)
+        )
+        why = "the fastest that fits" + ", as it doesn't without offload" * must_offload
         if self._given.value("zero_optimization.stage") is not None:
             why = "as the config says"
         needed, room = fit.option.memory.total("device") / 1e9, self._machine.device / 1e9
@@ -199,12 +203,20 @@ class _Search:
         config = config.updated({"gradient_accumulation_steps": passes})
         cluster = self._cluster
         base = cluster.strategy_of(config)
-        options = cluster.options(shape, base)
+        options = chain(self._as_offloaded(shape, base), cluster.options(shape, base))
         allowed = (each for each in options if self._is_allowed(each.strategy, base, may_offload))
         if (best := cluster.fastest(allowed)) is None:
             return None
         config = Config.load(cluster.config_for(config, best.strategy))
         return Fit(self.method, tokens, config, best, True, shape)
+
+    def _as_offloaded(self, shape: ModelShape, base: Strategy) -> Iterator[Option]:
+        """The config's own offload, which may be one that the planner would never choose."""
+        stages = (1, 2, 3) if base.parameter_place == "device" else (3,)
+        is_given = self._given.value("zero_optimization.stage") is not None
+        if _is_offloaded(base):
+            for stage in (base.stage,) if is_given else stages:
+                yield self._cluster.option(shape, replace(base, stage=stage))
 
     def _is_allowed(self, strategy: Strategy, base: Strategy, may_offload: bool) -> bool:
         def is_given(key: str) -> bool:

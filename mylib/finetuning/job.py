@@ -1,5 +1,7 @@
 """What each rank of a fine-tuning run does, from the rows to the saved model."""
 
+import logging
+import math
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,6 +23,9 @@ from mylib.finetuning.recipe import Recipe
 from mylib.finetuning.results import Preview, Sample, Tuned
 from mylib.finetuning.training import Trainer
 from mylib.planner.options import Cluster
+from mylib.processes import restart_count
+
+_log = logging.getLogger("mylib")
 
 _POLL_SECONDS = 0.05
 # After more training than this, a checkpoint comes first, in case the export runs out of memory.
@@ -40,12 +45,17 @@ def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | No
         torch.manual_seed(recipe.seed)
         model = models.load(recipe, job.method, job.config)
         saving.stop_at_end_of_turn(model, job)
+        if (dropped := saving.drop_invalid_generation_settings(model)) and world.rank == 0:
+            names = ", ".join(dropped)
+            _log.warning(
+                "transformers won't save these generation settings, so they go: %s.", names
+            )
         torch.manual_seed(recipe.seed + 1 + world.rank)  # For dropout. A checkpoint replaces it.
         trainer = Trainer(job, model)
         engine = trainer.engine
         if engine.global_steps == 0:
-            record = {"began": job.began, "settings": job.settings}
-            record["loss_before"] = trainer.evaluate()
+            record = {"began": job.began, "call_digest": job.call_digest, "settings": job.settings}
+            record["loss_before"] = _finite_loss(trainer, job, is_trained=False)
             if world.rank == 0:
                 output.begin(record)
 
@@ -55,7 +65,7 @@ def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | No
         if world.exchange("the end of training", bytes([is_long]))[0][0]:
             engine.save_checkpoint(exclude_frozen_parameters=True)
         engine.checkpointer.wait()
-        record["loss_after"] = trainer.evaluate()
+        record["loss_after"] = _finite_loss(trainer, job, is_trained=True)
 
         saving.save(engine, job, output.new_draft() if world.rank == 0 else None, scratch)
         if world.rank == 0:
@@ -69,6 +79,21 @@ def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | No
     return Tuned(output.folder, job.method, job.saves_adapter, *losses, samples)
 
 
+def _finite_loss(trainer: Trainer, job: Job, *, is_trained: bool) -> float | None:
+    """The held-out loss. A ruined or untrained model must not pass for a result, or replace one."""
+    loss = trainer.evaluate()
+    if loss is not None and not math.isfinite(loss):
+        problem = f"The held-out loss is {loss} {'after' if is_trained else 'before'} training"
+    elif trainer.engine.skipped_steps >= job.steps:
+        problem = "Every step was skipped, as its gradients weren't finite"
+    else:
+        return loss
+    fix = "Lower learning_rate." if is_trained else "Check the model's weights."
+    if job.config.fp16.enabled:
+        fix = f'If the model overflows fp16, pass config={{"fp16": {{"enabled": False}}}}. {fix}'
+    raise MylibError(f"{problem}, so no model is saved. {fix}")
+
+
 def _prepare_on_rank_0(
     recipe: Recipe, rows: Rows, output: Output, scratch: Path, world: comm.Group
 ) -> tuple[Job, Record]:
@@ -79,7 +104,7 @@ def _prepare_on_rank_0(
         )
     cluster = _survey(recipe)
     # A file, as tokenizing much data may take longer than a collective is allowed to.
-    is_prepared, prepared = scratch / "prepared", None
+    is_prepared, prepared = scratch / f"prepared-{restart_count()}", None
     if world.rank == 0:
         job = prepare(recipe, rows, output, scratch, cluster)
         if recipe.register_as and not tracking.is_on(job.config):
@@ -96,11 +121,11 @@ def _prepare_on_rank_0(
     return prepared
 
 
-def preview(recipe: Recipe, rows: Rows, scratch: Path, ranks: int) -> Preview:
+def preview(recipe: Recipe, rows: Rows, output: Output, scratch: Path, ranks: int) -> Preview:
     """In one process, for so many ranks on its machine."""
     models.quieten()
     cluster = Cluster(ranks, Machine.here(ranks, _free_on_gpu()))
-    return prepare(recipe, rows, Output(scratch / "output", recipe), scratch, cluster).preview
+    return prepare(recipe, rows, output, scratch, cluster).preview
 
 
 def _survey(recipe: Recipe) -> Cluster:
@@ -133,6 +158,9 @@ def _generate_samples(trainer: Trainer, job: Job, model: Any) -> tuple[Sample, .
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=min(_SAMPLE_TOKENS, int(job.examples.lengths.max()) - length),
             do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
             pad_token_id=tokenizer.eos_token_id,
         )[0]
         parts = generated[:length], generated[length:]

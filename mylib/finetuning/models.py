@@ -1,9 +1,11 @@
 """The tokenizer, and the model as a method trains it: with or without its weights."""
 
+import hashlib
 import os
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from mylib.hf.pretrained import from_pretrained
 from mylib.hf.skeleton import build_skeleton
 from mylib.hf.weight_files import find_weights
 
+_PIECES, _PIECE_BYTES = 16, 4096
+
 
 def quieten() -> None:
     """For a process of mylib's own, whose output the user reads."""
@@ -31,6 +35,11 @@ def quieten() -> None:
 @collector_paused()
 def read_description(recipe: Recipe) -> tuple[Any, Any]:
     """The model's config and tokenizer."""
+    if Path(recipe.model, "adapter_config.json").is_file():
+        raise MylibError(
+            f"{recipe.model} holds an adapter, and finetune starts from a whole model. Give its "
+            "base model, or a model that was saved with merge=True."
+        )
     try:
         config = transformers.AutoConfig.from_pretrained(recipe.model, **recipe.hub_options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.model, **recipe.hub_options)
@@ -51,7 +60,27 @@ def read_description(recipe: Recipe) -> tuple[Any, Any]:
             f"{recipe.model} is a {saved_from or config.model_type}, and finetune takes only "
             "causal language models, such as Llama or GPT-2. For others, use mylib.hf.Trainer."
         )
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and not quantization.get("load_in_4bit"):
+        kind = "8-bit" if quantization.get("load_in_8bit") else quantization.get("quant_method")
+        raise MylibError(
+            f"{recipe.model} is quantized as {kind}, which finetune can't train. Give the model's "
+            "unquantized weights, or its 4-bit ones for bitsandbytes."
+        )
     return config, tokenizer
+
+
+def weights_digest(recipe: Recipe) -> str | None:
+    """A folder has no commit. Training changes weights throughout, so a few pieces tell enough."""
+    folder, digest = Path(recipe.model), hashlib.sha256()
+    paths = sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for piece in range(_PIECES):
+                file.seek(size * piece // _PIECES)
+                digest.update(file.read(_PIECE_BYTES))
+    return digest.hexdigest()[:32] if paths else None
 
 
 def skeleton(recipe: Recipe, method: Method, config: Config) -> Any:
@@ -74,7 +103,10 @@ def load(recipe: Recipe, method: Method, config: Config) -> Any:
     if find_weights(recipe.model, None, revision=recipe.revision):
         model = from_pretrained(recipe.model, model_class=automatic, dtype=dtype, **options)
     else:  # Older models come as pickles, which can only be read whole.
-        model = automatic.from_pretrained(recipe.model, torch_dtype=dtype, **options)
+        try:
+            model = automatic.from_pretrained(recipe.model, torch_dtype=dtype, **options)
+        except OSError as error:
+            raise MylibError(f"Can't load the weights of {recipe.model}. ({error})") from None
     return _for_training(model, recipe, method, config)
 
 
@@ -112,6 +144,10 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
 
 
 def _for_training(model: Any, recipe: Recipe, method: Method, config: Config) -> Any:
+    if method == "qlora" and find_spec("bitsandbytes") is None:
+        raise MylibError(
+            f"QLoRA needs bitsandbytes. Run `{environment.pip_command('bitsandbytes')}`."
+        )
     if method != "full":
         model = add_adapter(model, recipe)
     if not config.torch_autocast.enabled:  # The lean layers take one dtype throughout.

@@ -1,12 +1,14 @@
 """The folder that a run ends in. Until then, all of the run's own files are in one folder in it:
 
-unfinished/finetune.json    what decides the run, so that only the same one resumes
+unfinished/finetune.json      what decides the run, so that only the same one resumes
 unfinished/checkpoints/
-unfinished/data-*/          the rows and their tokens, for as long as one launch lasts
-unfinished/model/           the result, which moves up once it is whole
+unfinished/finetune-data-*/   the rows and their tokens, for as long as one launch lasts
+unfinished/model/             the result, which moves up once it is whole
 """
 
 import json
+import logging
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -20,18 +22,26 @@ from mylib.checkpoint.folder import Folder, as_path, saves
 from mylib.errors import CheckpointError, MylibError
 from mylib.finetuning.recipe import Recipe
 
+_log = logging.getLogger("mylib")
+
 RECORD = "finetune.json"
 _UNFINISHED = "unfinished"
 # A loader starts from one of these, so they go first and arrive last.
 _ENTRY_POINTS = ("config.json", "adapter_config.json")
 # What another model may have left, and a loader would mix into this one.
 _MODEL_FILES = (
-    "model.safetensors*",
+    "model.safetensors",
+    "model.safetensors.index.json",
     "model-*-of-*.safetensors",
-    "pytorch_model*.bin*",
-    "adapter_model.*",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-*-of-*.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
     "generation_config.json",
-    "chat_template.*",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -41,6 +51,13 @@ _MODEL_FILES = (
     "vocab.txt",
     "merges.txt",
 )
+_SCRATCH_PREFIX = "finetune-data-"
+_OURS_IN_UNFINISHED = re.compile(rf"finetune\.json|checkpoints|model|{_SCRATCH_PREFIX}.*|\..*")
+_MEANINGS = {
+    "weights_digest": "The weights in the model's folder have changed. ",
+    "data_digest": "The rows, or the columns that are read, have changed. ",
+    "tokens_digest": "The tokenizer, chat_template, max_length or overlong has changed. ",
+}
 
 Record = dict[str, Any]
 
@@ -56,6 +73,11 @@ class Output:
         self._existed = self.folder.exists()
         if self.folder.resolve() == Path(recipe.model):
             raise MylibError(f"output is the model's own folder, {self.folder}. Choose another.")
+        if Path(recipe.model).is_relative_to(self._unfinished.resolve()):
+            raise MylibError(
+                f"The model is in {self._unfinished}, which this run would delete. Move it, or "
+                "choose another output."
+            )
         if self._existed and not self.folder.is_dir():
             raise MylibError(f"output is {self.folder}, which is a file. Give a folder.")
         self._check_free()
@@ -64,7 +86,7 @@ class Output:
         """For the data. It is here since every rank sees this disk, and /tmp is often memory."""
         try:
             self._unfinished.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix="data-", dir=self._unfinished))
+            return Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=self._unfinished))
         except OSError as error:
             raise MylibError(
                 f"Can't write to {self.folder}: {error.strerror}. Choose another output."
@@ -111,12 +133,15 @@ class Output:
         was = earlier.get("settings", settings)
         if not (changed := [name for name in settings if was.get(name) != settings[name]]):
             return earlier
+        name = changed[0]
+        old, new = ("not set" if each.get(name) is None else each[name] for each in (was, settings))
+        conflict = f"an unfinished run whose {name} was {old}, and now it is {new}"
         if not self._overwrite:
             raise MylibError(
-                f"{self.folder} holds an unfinished run whose {changed[0]} was "
-                f"{was.get(changed[0])}, and now it is {settings[changed[0]]}. To resume that run, "
+                f"{self.folder} holds {conflict}. {_MEANINGS.get(name, '')}To resume that run, "
                 "start it as before. To discard it, pass overwrite=True (--overwrite)."
             )
+        _log.warning("As overwrite is on, this run discards %s.", conflict)
         shutil.rmtree(self.checkpoints)
         return {}
 
@@ -154,9 +179,15 @@ class Output:
                 f"{self.folder} already has {taken}. Choose another output, or pass "
                 f"overwrite=True (--overwrite) to replace the model in it.{sequel}"
             )
-        ours = (RECORD, self.checkpoints.name, self.draft.name)
-        for path in self._unfinished.glob("[!.]*"):
-            if path.name not in ours and not path.name.startswith("data-"):
+        # A training config often has this name too.
+        config = self.folder / "config.json"
+        if config.is_file() and b'"model_type"' not in config.read_bytes():
+            raise MylibError(
+                f"{config} isn't a model's config, and the tuned model would replace it. Move it, "
+                f"or choose another output.{sequel}"
+            )
+        for path in self._unfinished.glob("*"):
+            if not _OURS_IN_UNFINISHED.fullmatch(path.name):
                 raise MylibError(
                     f"finetune needs the folder {self._unfinished} for itself, and would delete "
                     f"{path.name} with it. Move that, or choose another output.{sequel}"

@@ -1,5 +1,7 @@
 """All that is decided before any weights load: the examples, the steps and the engine's config."""
 
+import hashlib
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +13,16 @@ import numpy as np
 import torch
 
 from mylib.config import Config
-from mylib.errors import ConfigError
+from mylib.errors import ConfigError, DataError
 from mylib.finetuning import batching, fitting, models
 from mylib.finetuning.data import Examples, Rows, tokenize
+from mylib.finetuning.data.records import plural
 from mylib.finetuning.output import Output, Record
 from mylib.finetuning.recipe import Method, Recipe
 from mylib.finetuning.results import Preview
 from mylib.planner.options import Cluster
 from mylib.processes import restart_count
+from mylib.tracking.redact import redact
 
 _EPOCHS = 3
 _BATCH_SIZE = 16
@@ -28,6 +32,15 @@ _NO_LIMIT = 10**9
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
 _WARM_UP_SHARE = 0.05
 _SAVE_MINUTES, _SAVES_KEPT = 10, 2
+# The config's other keys change how a run is computed or recorded, and not what it computes.
+_KEYS_THAT_DECIDE_THE_RESULT = (
+    "optimizer",
+    "scheduler",
+    "gradient_clipping",
+    "bf16.enabled",
+    "fp16.enabled",
+    "torch_autocast.enabled",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Job:
     config: Config
     settings: Record
     """What decides the result, and so must be the same for a run to resume."""
+    call_digest: str
     began: str
     preview: Preview
 
@@ -58,7 +72,10 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
     """A run that is resumed keeps its date, method and batch size, on any day and machines."""
     record = output.earlier()
     began = record.get("began") or datetime.now().isoformat(timespec="seconds")
-    earlier = {} if recipe.overwrite else record.get("settings", {})
+    # With overwrite too, the same call must resume, and not choose anew and discard its own work.
+    call_digest = _call_digest(recipe, rows)
+    may_resume = not recipe.overwrite or record.get("call_digest") == call_digest
+    earlier = record.get("settings", {}) if may_resume else {}
     model_config, tokenizer = models.read_description(recipe)
     examples = tokenize(
         rows,
@@ -69,6 +86,7 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
         now=datetime.fromisoformat(began),
         folder=scratch,
     )
+    _check_vocabulary(recipe, model_config, tokenizer, examples)
     held_out = _count_held_out(recipe, int(examples.groups[-1]) + 1)
     training, tested = batching.split(examples.groups, held_out, recipe.seed)
     groups = max(cluster.ranks // recipe.config.sequence_size(), 1)
@@ -86,8 +104,9 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
 
     rate = recipe.learning_rate or _LEARNING_RATES[fit.method]
     settings = {
-        "model": recipe.model,
+        "model": redact(recipe.model),
         "revision": getattr(model_config, "_commit_hash", None),
+        "weights_digest": models.weights_digest(recipe),
         "data_digest": rows.digest,
         "tokens_digest": examples.digest,
         "method": fit.method,
@@ -97,14 +116,16 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
         "steps": steps,
         "learning_rate": rate,
         "seed": recipe.seed,
+        **{key: _as_text(recipe.config.value(key)) for key in _KEYS_THAT_DECIDE_THE_RESULT},
     }
     summary = (
-        f"Data: {len(training):,} examples from {rows.origin}, and {len(tested):,} held out. Of "
-        f"all their {np.sum(examples.lengths):,} tokens, {np.sum(examples.targets):,} are trained.",
+        f"Data: {plural(len(training), 'example')} from {rows.origin}, and {len(tested):,} held "
+        f"out. Of all their {np.sum(examples.lengths):,} tokens, {np.sum(examples.targets):,} are "
+        "trained.",
         *rows.notes,
         *examples.notes,
-        f"Schedule: {steps:,} steps of {min(batch_size, len(training)):,} examples, which is "
-        f"{steps / in_epoch:.3g} epochs, at a learning rate of up to {rate:g}.",
+        f"Schedule: {plural(steps, 'step')} of {plural(min(batch_size, len(training)), 'example')}"
+        f", which is {steps / in_epoch:.3g} epochs, at a learning rate of up to {rate:g}.",
     )
     preview = Preview(tuple(examples.spans(int(training[0]), tokenizer)), summary, fit.reasons)
     config = _complete(fit.config, recipe, settings, rows.origin)
@@ -122,6 +143,7 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
         tokens=fit.tokens,
         config=config,
         settings=settings,
+        call_digest=call_digest,
         began=began,
         preview=preview,
     )
@@ -129,6 +151,31 @@ def prepare(recipe: Recipe, rows: Rows, output: Output, scratch: Path, cluster: 
 
 def warm_up_steps(steps: int) -> int:
     return int(_WARM_UP_SHARE * steps)
+
+
+def _call_digest(recipe: Recipe, rows: Rows) -> str:
+    options = recipe.model_dump(exclude={"config", "overwrite"})
+    call = redact([options, recipe.config.to_dict(), rows.digest])
+    return hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _as_text(value: Any) -> str | None:
+    """A value or a block of the config, with any secret masked."""
+    return None if value in (None, {}) else json.dumps(redact(value), sort_keys=True)
+
+
+def _check_vocabulary(
+    recipe: Recipe, model_config: Any, tokenizer: Any, examples: Examples
+) -> None:
+    """On a GPU, a token with no embedding would end the run with a bare device-side assert."""
+    size, token = getattr(model_config.get_text_config(), "vocab_size", 0), examples.highest_token
+    if size and token >= size:
+        raise DataError(
+            f"The examples have the token {tokenizer.convert_ids_to_tokens(token)!r}, number "
+            f"{token:,}, but {recipe.model} has embeddings for only {size:,} tokens. Keep it out "
+            "of the data and the chat template, or call the model's "
+            f"resize_token_embeddings({len(tokenizer)}) and save it again."
+        )
 
 
 def _max_length(recipe: Recipe, model_config: Any, rows: Rows) -> int:

@@ -56,7 +56,9 @@ class Recipe(BaseModel):
     )
     columns: dict[str, str] | None = _option(None, "Which column of the data has which part.")
     encoding: str | None = _option(None, "The files' encoding, if it isn't Unicode.")
-    chat_template: str | None = _option(None, "A Jinja template, in the place of the model's.")
+    chat_template: str | None = _option(
+        None, "A Jinja template or its file, in the place of the model's."
+    )
     lora_rank: int = _option(16, "The adapter's rank.", gt=0)
     lora_alpha: int | None = _option(None, "The adapter's alpha. By default, twice its rank.", gt=0)
     lora_targets: list[str] | None = _option(
@@ -109,6 +111,17 @@ class Recipe(BaseModel):
         # An adapter records this, and must find its base from any working folder.
         return str(folder.resolve()) if folder.is_dir() else os.fspath(model).strip()
 
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _text_or_file(cls, template: Any) -> Any:
+        if isinstance(template, os.PathLike) or (isinstance(template, str) and "{" not in template):
+            try:
+                return Path(template).expanduser().read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                reason = getattr(error, "strerror", "It isn't UTF-8")
+                raise ValueError(f"give a Jinja template, or its file ({reason})") from None
+        return template
+
     @field_validator("held_out")
     @classmethod
     def _count_or_fraction(cls, size: float) -> float:
@@ -144,6 +157,7 @@ def _explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f"finetune needs a {name}."
     value = problem["input"]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     found = repr(value) if isinstance(value, str | int | float) else f"a {type(value).__name__}"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{name} is {found}: {reason}."

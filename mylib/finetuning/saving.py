@@ -1,5 +1,7 @@
 """The tuned model as files that stock transformers, peft and MLflow load."""
 
+import tempfile
+import warnings
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +17,8 @@ from mylib.hf.full_weights import Weights, weights_to_save
 from mylib.hf.masking import masking_settings
 
 _REQUIREMENTS = ("accelerate", "torch", "transformers")
+# Whether the other generation settings are valid depends on these.
+_GENERATION_MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")
 
 
 def stop_at_end_of_turn(model: Any, job: Job) -> None:
@@ -24,6 +28,39 @@ def stop_at_end_of_turn(model: Any, job: Job) -> None:
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
     if end is not None and end not in ends:
         settings.eos_token_id = [*ends, end]
+
+
+def drop_invalid_generation_settings(model: Any) -> list[str]:
+    """Many models have settings that transformers loads and ignores, but then refuses to save.
+
+    The usual one is a temperature without sampling. Returns the names of those that are dropped.
+    """
+    if _can_save(model.generation_config):
+        return []
+    given, valid, dropped = (
+        model.generation_config.to_diff_dict(),
+        transformers.GenerationConfig(),
+        [],
+    )
+    for name in sorted(given, key=lambda name: name not in _GENERATION_MODES):
+        default = getattr(valid, name, None)
+        setattr(valid, name, getattr(model.generation_config, name))
+        if not _can_save(valid):
+            setattr(valid, name, default)
+            dropped.append(name)
+    model.generation_config = valid
+    return dropped
+
+
+def _can_save(settings: Any) -> bool:
+    """Each release has its own rules, and its own way to ask for them. Saving applies them all."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("always")  # Older releases judge by the warnings that they catch.
+        try:
+            settings.save_pretrained(folder)
+        except ValueError:
+            return False
+    return True
 
 
 def save(engine: Engine, job: Job, folder: Path | None, scratch: Path) -> None:
@@ -58,7 +95,7 @@ def _merge(job: Job, adapter: Path, folder: Path) -> None:
         recipe.model, torch_dtype=compute_dtype(job.config), **recipe.hub_options
     )
     if getattr(base, "is_quantized", False):  # Rounding to 4 bits again would undo the tuning.
-        base = base.dequantize()
+        base = base.dequantize().to(compute_dtype(job.config))
     model = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
     model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     with masking_settings(model, job.tokenizer):

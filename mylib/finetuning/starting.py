@@ -70,13 +70,19 @@ def start(recipe: Recipe, data: Any, output: str | os.PathLike[str], **launch_op
 
 
 def preview(
-    model: str | os.PathLike[str], data: Any, nproc: Count = "auto", **options: Any
+    model: str | os.PathLike[str],
+    data: Any,
+    nproc: Count = "auto",
+    output: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Preview:
     """What `finetune` would do on this machine with these arguments. It downloads no weights."""
     recipe, ranks = Recipe.of(model=model, **options), launcher.count_ranks(nproc)
     require("finetune", "transformers")
-    with tempfile.TemporaryDirectory(prefix="mylib-preview-") as scratch:
-        arguments = recipe, _read(recipe, data, Path(scratch)), Path(scratch), ranks
+    with tempfile.TemporaryDirectory(prefix="mylib-preview-") as folder:
+        scratch = Path(folder)
+        destination = Output(output or scratch / "output", recipe)
+        arguments = recipe, _read(recipe, data, scratch), destination, scratch, ranks
         run = launcher.start(_preview, arguments, nproc=1)
         launcher.wait_in_foreground(run, on_interrupt=run.kill)
         found: Preview = result_of(run)

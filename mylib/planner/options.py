@@ -45,16 +45,19 @@ class Cluster:
 
     def options(self, shape: ModelShape, base: Strategy) -> Iterator[Option]:
         """Each stage and placement, with the values of `keys` that are fastest for it."""
-        ranks, machine = self.ranks, self.machine
         for stage, optimizer, parameters in _CANDIDATES:
-            if machine.gpu or "host" not in (optimizer, parameters):
+            if self.machine.gpu or "host" not in (optimizer, parameters):
                 placed = replace(
                     base, stage=stage, optimizer_place=optimizer, parameter_place=parameters
                 )
-                strategy = fitting.choose(shape, placed, ranks, machine, self.keys, self.link_speed)
-                memory = estimate(shape, strategy, ranks)
-                traffic = predict(shape, strategy, ranks, self.link_speed)
-                yield Option(strategy, memory, traffic, memory.fits(machine))
+                yield self.option(shape, placed)
+
+    def option(self, shape: ModelShape, placed: Strategy) -> Option:
+        ranks, machine = self.ranks, self.machine
+        strategy = fitting.choose(shape, placed, ranks, machine, self.keys, self.link_speed)
+        memory = estimate(shape, strategy, ranks)
+        traffic = predict(shape, strategy, ranks, self.link_speed)
+        return Option(strategy, memory, traffic, memory.fits(machine))
 
     def fastest(self, options: Iterable[Option]) -> Option | None:
         """Of those that fit. Between machines, the link decides among those of equal offload."""

@@ -9,7 +9,15 @@ import torch
 import transformers
 
 from mylib import events
-from tests.finetuning.jobs import plain_run, recipe_for, save_model, tune, weights_in, write_chats
+from tests.finetuning.jobs import (
+    build_model,
+    plain_run,
+    recipe_for,
+    save_model,
+    tune,
+    weights_in,
+    write_chats,
+)
 from tests.finetuning.tiny import CHATML
 from tests.ranks import RankFailure
 
@@ -103,10 +111,37 @@ def test_qlora_learns_and_its_adapter_loads_on_the_plain_model(ranks, tmp_path, 
     assert all(p.any() for name, p in loaded.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("capability", "dtype"), [(8, torch.bfloat16), (7, torch.float16)])
+def test_each_generation_of_gpu_gets_its_16_bits(ranks, tmp_path, chats, capability, dtype):
+    def pretend(patch):
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (capability, 0))
+
+    exact = recipe_for(save_model(tmp_path / "base"), samples=1)
+    recipe = exact.model_copy(update={"config": exact.config.updated({"bf16": None})})
+    tuned = tune(ranks, 2, recipe, chats, tmp_path / "tuned", before=pretend)
+
+    _, losses = plain_run(exact, chats, tmp_path)
+    assert (tuned.loss_before, tuned.loss_after) == pytest.approx(losses, rel=0.01)
+    assert {weight.dtype for weight in weights_in(tuned.output).values()} == {dtype}
+
+
 def test_ranks_with_no_example_in_a_step(ranks, tmp_path, chats):
     recipe = recipe_for(save_model(tmp_path / "base"), stage(3), batch_size=1, held_out=1)
     tuned = tune(ranks, 2, recipe, chats, tmp_path / "tuned")
     assert_same_model(LOAD(tuned.output), plain_run(recipe, chats, tmp_path)[0])
+
+
+@thorough
+@pytest.mark.parametrize(("held_out", "words"), [(3, "loss is nan"), (0, "Every step was skipped")])
+def test_a_model_that_overflows_replaces_nothing(ranks, tmp_path, chats, held_out, words):
+    old, base = save_model(tmp_path / "tuned"), save_model(tmp_path / "base")
+    broken = LOAD(base)
+    broken.model.norm.weight.data.fill_(torch.inf)
+    broken.save_pretrained(base)
+    with pytest.raises(RankFailure, match=f"{words}.* no model is saved"):
+        tune(ranks, 1, recipe_for(base, held_out=held_out, overwrite=True), chats, old)
+    assert_same_model(LOAD(old), build_model("llama"))
 
 
 def stop_after_two_steps(_patch):
@@ -148,12 +183,21 @@ def expect_to_start_at_step_2(patch):
     events.subscribe(listen)
 
 
-def test_a_run_resumes_on_fewer_ranks_but_not_with_other_data(ranks, tmp_path, chats):
+@thorough
+def test_a_run_resumes_on_fewer_ranks_but_not_with_other_data_clipping_or_weights(
+    ranks, tmp_path, chats
+):
     recipe, folder = recipe_for(save_model(tmp_path / "base")), tmp_path / "tuned"
     tune(ranks, 2, recipe, chats, folder, before=stop_after_two_steps)
 
     with pytest.raises(RankFailure, match=r"unfinished run whose data_digest was.*overwrite=True"):
         tune(ranks, 1, recipe, write_chats(tmp_path / "more.jsonl", 15), folder)
+    with pytest.raises(RankFailure, match="gradient_clipping was not set, and now it is 2"):
+        tune(ranks, 1, recipe_for(recipe.model, {"gradient_clipping": 2}), chats, folder)
+    save_model(tmp_path / "base", initializer_range=0.2)
+    with pytest.raises(RankFailure, match="The weights in the model's folder have changed"):
+        tune(ranks, 1, recipe, chats, folder)
+    save_model(tmp_path / "base")
     tune(ranks, 1, recipe, chats, folder, before=expect_to_start_at_step_2)
     assert_same_model(LOAD(folder), plain_run(recipe, chats, tmp_path)[0])
     assert json.loads((folder / "finetune.json").read_text())["settings"]["steps"] == 4

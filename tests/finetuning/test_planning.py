@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -13,9 +14,10 @@ from mylib.finetuning import Recipe
 from mylib.finetuning.data import read
 from mylib.finetuning.output import Output
 from mylib.finetuning.preparing import prepare
+from mylib.finetuning.saving import drop_invalid_generation_settings
 from mylib.planner.options import Cluster
 from tests.finetuning.jobs import model_config, write_chats
-from tests.finetuning.tiny import tiny_tokenizer
+from tests.finetuning.tiny import CHATML, tiny_tokenizer
 
 pytestmark = pytest.mark.cpu
 
@@ -26,14 +28,16 @@ MB = 10**6
 
 @pytest.fixture
 def plan(tmp_path):
-    def plan(megabytes=80_000, ranks=1, config=(), described=None, **options):
+    def plan(
+        megabytes=80_000, ranks=1, config=(), described=None, folder="base", gpu=True, **options
+    ):
         """For a model that has no weights at all."""
-        (described or model_config("llama", **LARGE)).save_pretrained(tmp_path / "base")
-        tiny_tokenizer().save_pretrained(tmp_path / "base")
+        (described or model_config("llama", **LARGE)).save_pretrained(tmp_path / folder)
+        tiny_tokenizer().save_pretrained(tmp_path / folder)
         config = {"bf16": {"enabled": True}} | dict(config)
-        recipe = Recipe.of(model=tmp_path / "base", config=config, **options)
+        recipe = Recipe.of(model=tmp_path / folder, config=config, **options)
         rows = read(write_chats(tmp_path / "chats.jsonl", 40), folder=tmp_path)
-        cluster = Cluster(ranks, Machine(megabytes * MB, host=10**12, disk=10**12))
+        cluster = Cluster(ranks, Machine(megabytes * MB, host=10**12, disk=10**12, gpu=gpu))
         return prepare(recipe, rows, Output(tmp_path / "tuned", recipe), tmp_path, cluster)
 
     return plan
@@ -93,6 +97,19 @@ def test_the_config_has_the_last_word(plan):
 
 
 @pytest.mark.parametrize(
+    ("gpu", "zero", "stage"),
+    [
+        (False, {"offload_optimizer": {"device": "cpu"}}, 1),
+        (True, {"offload_param": {"device": "cpu"}}, 3),
+        (True, {"stage": 1, "offload_optimizer": {"device": "nvme", "nvme_path": "."}}, 1),
+    ],
+)
+def test_any_offload_in_the_config_is_kept(plan, gpu, zero, stage):
+    job = plan(config={"zero_optimization": zero}, gpu=gpu)
+    assert (job.method, job.config.value("zero_optimization")) == ("full", zero | {"stage": stage})
+
+
+@pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"megabytes": 100, "method": "full"}, 'doesn\'t fit .* Use method="lora", more ranks'),
@@ -103,6 +120,12 @@ def test_the_config_has_the_last_word(plan):
         ({"described": transformers.T5Config()}, "only causal language models"),
         ({"described": transformers.BertConfig(architectures=["BertForMaskedLM"])}, "only causal"),
         ({"described": transformers.BertConfig(architectures=["BertModel"])}, "only causal"),
+        ({"described": model_config("llama", vocab_size=300)}, "has embeddings for only 300"),
+        (
+            {"described": model_config("llama", quantization_config={"quant_method": "gptq"})},
+            "quantized as gptq, which finetune can't train",
+        ),
+        ({"chat_template": "chat.jinja"}, r"'chat.jinja': give a Jinja .* file \(No such file"),
         ({"learning_rat": 1}, "no option learning_rat. Did you mean learning_rate?"),
         ({"method": "LoRa"}, "method is 'LoRa': it should be 'full', 'lora', 'qlora' or"),
         ({"steps": 0}, "steps is 0: it should be greater than 0"),
@@ -122,7 +145,8 @@ def files_in(folder):
 
 
 def test_an_output_is_replaced_only_on_request_and_only_its_model(tmp_path):
-    old = {"adapter_config.json": "old", "adapter_model.safetensors": "old", "notes.txt": "mine"}
+    mine = dict.fromkeys(["notes.txt", "chat_template.py", "model.safetensors.backup"], "mine")
+    old = {"adapter_config.json": "old", "adapter_model.safetensors": "old", **mine}
     for name, text in old.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(MylibError, match=r"already has .* overwrite=True"):
@@ -137,11 +161,51 @@ def test_an_output_is_replaced_only_on_request_and_only_its_model(tmp_path):
     (output.new_draft() / "config.json").write_text("new")
     output.publish({})
     output.finish()
-    assert files_in(tmp_path) == {
-        "config.json": "new",
-        "finetune.json": "{}\n",
-        "notes.txt": "mine",
-    }
+    assert files_in(tmp_path) == {"config.json": "new", "finetune.json": "{}\n", **mine}
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "words"),
+    [
+        ("config.json", "base", "isn't a model's config"),
+        ("unfinished/data-2024.csv", "base", "would delete data-2024.csv"),
+        ("unfinished/model/config.json", "unfinished/model", "which this run would delete"),
+    ],
+)
+def test_not_even_overwrite_deletes_the_users_own_files(tmp_path, name, model, words):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text('{"gradient_clipping": 1}')
+    with pytest.raises(MylibError, match=words):
+        Output(tmp_path, Recipe.of(model=tmp_path / model, overwrite=True))
+
+
+def test_only_the_same_call_keeps_an_unfinished_runs_choices(plan, monkeypatch):
+    first = plan(1_500, overwrite=True)
+    record = {"call_digest": first.call_digest, "settings": first.settings}
+    monkeypatch.setattr(Output, "earlier", lambda _: record)
+    assert plan(overwrite=True).method == first.method == "lora"
+    assert plan(overwrite=True, seed=1).method == "full"
+
+
+def test_a_secret_in_the_models_path_is_not_recorded(plan):
+    secret = "hf_" + "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xYzA"
+    assert secret not in json.dumps(plan(folder=secret).settings)
+
+
+def test_a_chat_template_may_be_a_file(tmp_path):
+    (path := tmp_path / "chat.jinja").write_text(CHATML, encoding="utf-8-sig")
+    for given in (path, str(path), CHATML):
+        assert Recipe.of(model="name", chat_template=given).chat_template == CHATML
+
+
+def test_generation_settings_that_transformers_wont_save_are_dropped(tmp_path):
+    settings = transformers.GenerationConfig(eos_token_id=[1, 3], num_beams=2, length_penalty=0.5)
+    settings.temperature, settings.pad_token_id = 0.6, -1
+    model = SimpleNamespace(generation_config=settings)
+    assert sorted(drop_invalid_generation_settings(model)) == ["pad_token_id", "temperature"]
+    model.generation_config.save_pretrained(tmp_path)
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert (saved.eos_token_id, saved.num_beams, saved.length_penalty) == ([1, 3], 2, 0.5)
 
 
 def test_what_appears_in_the_output_during_a_run_is_kept(tmp_path):

@@ -73,6 +73,10 @@ class Examples:
         """
         return self._index[:, 2]
 
+    @property
+    def highest_token(self) -> int:
+        return int(self._tokens.max())
+
     def prompt_length(self, index: int) -> int:
         """The number of tokens before the first answer, or of a plain text's opening."""
         tokens, trained = self[index]

@@ -59,7 +59,7 @@ def choose_template(tokenizer: Any, kind: Kind, given: str | None, notes: Notes)
         if not isinstance(given, str) or "messages" not in given or "{" not in given:
             raise DataError(
                 f"chat_template is {str(given)[:80]!r}, and must be the text of a Jinja template "
-                "that renders `messages`. For one in a file, pass Path(...).read_text()."
+                "that renders `messages`."
             )
         tokenizer.chat_template = given
     if tokenizer.chat_template:
