@@ -1,6 +1,6 @@
 """`mylib finetune` against TRL's SFTTrainer on DeepSpeed, from the command to the saved model.
 
-python -m benchmarks.finetune [--methods full lora] [--contestants mylib ...] [--chats 168]
+python -m benchmarks.finetune [--methods full lora] [--contestants mylib ...] [--chats 88]
 
 Each trains SmolLM2-135M-Instruct on two ranks for one epoch of the same chats, 16 to a step, with
 the loss on the answers alone, and measures the loss of the same held-out chats before and after.
@@ -46,9 +46,9 @@ def command_for(contestant: str, method: str, folder: Path, output: Path) -> lis
     if contestant in PEERS:
         job = {"model": MODEL, "folder": str(folder), "output": str(output), "method": method}
         job |= {"batch_size": _BATCH_SIZE, "learning_rate": rate, "changes": PEERS[contestant]}
-        script = Path(__file__).with_name("finetune_with_trl.py")
+        script = ["-m", "benchmarks.finetune_with_trl"]
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        return [*torchrun, "--nproc-per-node", str(_RANKS), str(script), json.dumps(job)]
+        return [*torchrun, "--nproc-per-node", str(_RANKS), *script, json.dumps(job)]
     flags = {"output": output, "method": method, "nproc": _RANKS, "epochs": 1}
     flags |= {"batch-size": _BATCH_SIZE, "held-out": _HELD_OUT, "learning-rate": rate}
     if contestant == "mylib":  # The peer neither generates nor tracks.
@@ -61,6 +61,7 @@ def measure(command: list[str], folder: Path) -> tuple[float, float]:
     """The seconds, and the peak of all its processes' memory, with shared pages counted once."""
     variables = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     variables |= {"HF_DATASETS_CACHE": tempfile.mkdtemp(dir=folder), "XDG_STATE_HOME": str(folder)}
+    variables["PYTHONPATH"] = str(Path(__file__).parents[1])
     with (folder / "log").open("w") as log:
         began, peak = time.perf_counter(), 0
         process = psutil.Popen(
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument(
         "--contestants", nargs="+", default=["mylib", "TRL, tuned", "TRL"], choices=everyone
     )
-    parser.add_argument("--chats", type=int, default=168)
+    parser.add_argument("--chats", type=int, default=88)
     args = parser.parse_args()
 
     from huggingface_hub import snapshot_download
