@@ -138,7 +138,7 @@ class _Search:
         needed, room = fit.option.memory.total("device") / 1e9, self._machine.device / 1e9
         yield (
             f"Placement: ZeRO {fit.option.label} on {ranks} rank{'s' * (ranks > 1)}, "
-            f"{why}. A rank needs {'about' if fit.is_traced else 'less than'} {needed:.1f} of its "
+            f"{why}. A rank needs {'about' if fit.is_traced else 'less than'} {max(needed, 0.1):.1f} of its "
             f"{room:.1f} GB."
         )
         why = "more wouldn't fit" if fit.tokens < self._most else "more would be no faster"

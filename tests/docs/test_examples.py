@@ -76,9 +76,9 @@ def run_here(code):
     return names
 
 
-def run_script(page, commands=("python train.py",), then="", **variables):
+def run_script(page, commands=("python train.py",), then="", block=0, **variables):
     """Saves the example as train.py, runs the commands side by side, and returns their output."""
-    Path("train.py").write_text(blocks(page)[0] + then)
+    Path("train.py").write_text(blocks(page)[block] + then)
     environment = os.environ | devices.variables_for(2) | variables
     options = {"env": environment, "text": True, "stdout": subprocess.PIPE, "shell": True}
     processes = [subprocess.Popen(f"exec {command}", **options) for command in commands]
@@ -108,7 +108,7 @@ def test_every_page_has_its_example_run():
 
 @example_of("README.md")
 def test_a_launch_gives_plain_torchs_weights(page):
-    run_script(page, then="torch.save((model, data, weights), 'result.pt')")
+    run_script(page, block=1, then="torch.save((model, data, weights), 'result.pt')")
     model, data, weights = torch.load("result.pt", weights_only=False)
     expected = plain_torch(
         model, data, lambda batch: nn.functional.mse_loss(model(batch), batch), weight_decay=0
@@ -129,16 +129,26 @@ def test_two_machines_send_each_other_one_models_gradients(page, ranks):
     assert ranks(2, run) == [4 * 4 * (64 * 64 + 64)] * 2
 
 
-@example_of("docs/finetuning.md")
+@example_of("README.md")
 def test_finetune_saves_a_model_and_loads_no_torch_in_the_caller(page):
-    from tests.finetuning.jobs import save_model
+    from tests.finetuning.jobs import save_model, write_chats
 
+    write_chats(Path("chats.jsonl"))
     save_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))  # A folder comes before the hub.
-    checks = "assert tuned.loss_after < tuned.loss_before and 'torch' not in sys.modules"
+    checks = "assert run.status == 'finished' and 'torch' not in sys.modules"
     [output] = run_script(page, then=f"import sys; {checks}")
-    assert "[[It is " in output and "Method: full fine-tuning, as it fits." in output
+    assert "<|im_end|>]]" in output and "Method: full fine-tuning, as it fits." in output
     saved = {path.name for path in Path("tuned").iterdir()}
     assert {"model.safetensors", "tokenizer.json"} < saved and "unfinished" not in saved
+
+
+@pytest.mark.thorough
+@example_of("docs/finetuning.md")
+def test_three_rows_are_enough_to_lower_the_held_out_loss(page):
+    from tests.finetuning.jobs import save_model
+
+    save_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    run_script(page, then="assert tuned.loss_after < tuned.loss_before")
 
 
 @example_of("docs/profiles.md")
