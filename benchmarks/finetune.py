@@ -28,7 +28,7 @@ _RATES = {"full": 1e-4, "lora": 5e-4}
 _SAMPLE_SECONDS = 0.5
 
 _ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
-_LEAN = {"gradient_checkpointing": False, "dtype": "bfloat16"}
+_LEAN = {"gradient_checkpointing": False, "dtype": "bfloat16", "own_loss": True}
 # Changes to SFTConfig's defaults, and to DeepSpeed's in stage 2.
 PEERS = {
     "TRL": {},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import deepspeed
 from datasets import load_dataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Trainer
 from trl import SFTConfig, SFTTrainer
 
 _CONTENT = "message['content'] + '<|im_end|>'"
@@ -20,9 +20,16 @@ _TEMPLATE = (
 )
 
 
+class WithTheModelsLoss(SFTTrainer):
+    """TRL's own loss is made for Triton, and on a CPU takes several times as long as the model."""
+
+    compute_loss = Trainer.compute_loss
+
+
 def main(model, folder, output, method, batch_size, learning_rate, changes):
     deepspeed.init_distributed("gloo")  # On CPUs, transformers doesn't.
     stage, dtype = changes.pop("stage", 2), changes.pop("dtype", None)
+    trainer_class = WithTheModelsLoss if changes.pop("own_loss", False) else SFTTrainer
     micro_batch = changes.get("per_device_train_batch_size", SFTConfig.per_device_train_batch_size)
     auto = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     engine = dict.fromkeys((*auto, "gradient_clipping"), "auto") | {"bf16": {"enabled": "auto"}}
@@ -48,7 +55,7 @@ def main(model, folder, output, method, batch_size, learning_rate, changes):
         adapter = LoraConfig(
             task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"
         )
-    trainer = SFTTrainer(
+    trainer = trainer_class(
         model,
         arguments,
         train_dataset=data["train"],

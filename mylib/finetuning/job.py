@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,6 +37,10 @@ _SAMPLE_TOKENS = 48
 def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | None:
     """Rank 0 gets the result."""
     models.quieten()
+    # On a CPU, oneDNN and torch keep about a megabyte for each shape of a product that they have
+    # seen, and every packed row brings new shapes. These many are enough for one row.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
     comm.join()
     world = comm.current_topology().world
     with ExitStack() as stack:
