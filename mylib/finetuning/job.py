@@ -37,25 +37,14 @@ _SAMPLE_TOKENS = 48
 def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | None:
     """Rank 0 gets the result."""
     models.quieten()
-    # On a CPU, oneDNN and torch keep about a megabyte for each shape of a product that they have
-    # seen, and every packed row brings new shapes. These many are enough for one row.
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "128")
+    _limit_kernel_caches()
     comm.join()
     world = comm.current_topology().world
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(output.claimed())
         job, record = _prepare_on_rank_0(recipe, rows, output, scratch, world)
-        torch.manual_seed(recipe.seed)
-        model = models.load(recipe, job.method, job.config)
-        saving.stop_at_end_of_turn(model, job)
-        if (dropped := saving.drop_invalid_generation_settings(model)) and world.rank == 0:
-            names = ", ".join(dropped)
-            _log.warning(
-                "transformers won't save these generation settings, so they go: %s.", names
-            )
-        torch.manual_seed(recipe.seed + 1 + world.rank)  # For dropout. A checkpoint replaces it.
+        model = _load(job, world.rank)
         trainer = Trainer(job, model)
         engine = trainer.engine
         if engine.global_steps == 0:
@@ -82,6 +71,25 @@ def run(recipe: Recipe, rows: Rows, output: Output, scratch: Path) -> Tuned | No
     output.finish()
     losses = record["loss_before"], record["loss_after"]
     return Tuned(output.folder, job.method, job.saves_adapter, *losses, samples)
+
+
+def _limit_kernel_caches() -> None:
+    """On a CPU, oneDNN and torch keep about a megabyte for each shape that they have multiplied.
+
+    Every packed row brings new shapes, and needs fewer than this many.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
+
+
+def _load(job: Job, rank: int) -> Any:
+    torch.manual_seed(job.recipe.seed)
+    model = models.load(job.recipe, job.method, job.config)
+    saving.stop_at_end_of_turn(model, job)
+    if (names := ", ".join(saving.drop_invalid_generation_settings(model))) and rank == 0:
+        _log.warning("These generation settings are left out, as they are invalid: %s.", names)
+    torch.manual_seed(job.recipe.seed + 1 + rank)  # For dropout. A checkpoint replaces it.
+    return model
 
 
 def _finite_loss(trainer: Trainer, job: Job, *, is_trained: bool) -> float | None:

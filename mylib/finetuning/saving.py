@@ -37,11 +37,8 @@ def drop_invalid_generation_settings(model: Any) -> list[str]:
     """
     if _can_save(model.generation_config):
         return []
-    given, valid, dropped = (
-        model.generation_config.to_diff_dict(),
-        transformers.GenerationConfig(),
-        [],
-    )
+    given = model.generation_config.to_diff_dict()
+    valid, dropped = transformers.GenerationConfig(), []
     for name in sorted(given, key=lambda name: name not in _GENERATION_MODES):
         default = getattr(valid, name, None)
         setattr(valid, name, getattr(model.generation_config, name))
