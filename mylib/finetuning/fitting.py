@@ -135,10 +135,11 @@ class _Search:
         why = "the fastest that fits" + ", as it doesn't without offload" * must_offload
         if self._given.value("zero_optimization.stage") is not None:
             why = "as the config says"
-        needed, room = fit.option.memory.total("device") / 1e9, self._machine.device / 1e9
+        needed = max(fit.option.memory.total("device") / 1e9, 0.1)
+        room = self._machine.device / 1e9
         yield (
             f"Placement: ZeRO {fit.option.label} on {ranks} rank{'s' * (ranks > 1)}, "
-            f"{why}. A rank needs {'about' if fit.is_traced else 'less than'} {max(needed, 0.1):.1f} of its "
+            f"{why}. A rank needs {'about' if fit.is_traced else 'less than'} {needed:.1f} of its "
             f"{room:.1f} GB."
         )
         why = "more wouldn't fit" if fit.tokens < self._most else "more would be no faster"
