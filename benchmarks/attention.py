@@ -8,6 +8,7 @@ scaled_dot_product_attention, which for the sparse patterns is given the layout 
 """
 
 import argparse
+import gc
 import os
 import random
 import time
@@ -70,12 +71,14 @@ def evoformer_case(rows, length, **like):
 
 def both_passes(way, inputs):
     torch.autograd.grad(way().sum(), inputs)
+    gc.collect()  # Or earlier garbage that is freed meanwhile would lower the peak.
     if inputs[0].is_cuda:
         torch.cuda.synchronize()
 
 
 def peak_bytes(way, inputs):
     """From the allocator, so it counts what kernels allocate inside themselves too."""
+    gc.collect()  # Or earlier garbage that is freed meanwhile would lower the peak.
     if inputs[0].is_cuda:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

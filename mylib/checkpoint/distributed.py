@@ -287,7 +287,7 @@ class PendingSave:
 
     def _commit_once_reported(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for rank in range(self.peers.size):
+        for rank in range(1, self.peers.size):  # Rank 0 gets here once its own part is written.
             while not self._report(rank, "done").exists():
                 gave_up = self._report(rank, "failed").exists() or time.monotonic() > deadline
                 if gave_up or not folder.is_begun(self.save) or self._hopeless.wait(_POLL_SECONDS):

@@ -90,4 +90,4 @@ def test_bad_arguments_are_named(shape, groups, bits, message):
 
 def test_the_other_builders_still_say_what_is_missing():
     with pytest.raises(MylibError, match="op builders"):
-        mylib.ops.op_builder.TransformerBuilder()
+        mylib.ops.op_builder.CCLCommBuilder()

@@ -178,7 +178,7 @@ def test_an_output_is_replaced_only_by_its_own_button_and_only_once(tuning, star
     panel = tuning(overwrite=True)
     for folder in ("tuned", "other"):
         Path(folder).mkdir()
-        Path(folder, "config.json").touch()
+        Path(folder, "config.json").write_text('{"model_type": "llama"}')
     click(panel, panel.start)
     click(panel, panel.start)
     assert "tuned isn't empty" in text_in(panel.starting_over.widget)
