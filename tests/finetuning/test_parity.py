@@ -42,7 +42,7 @@ def assert_same_model(found, expected):
     ("kind", "size", "config"),
     [
         ("llama", 2, {}),
-        ("gpt2", 2, stage(3)),
+        pytest.param("gpt2", 2, stage(3), marks=thorough),
         ("bloom", 2, stage(2)),  # It has ALiBi, so its examples are padded.
         ("mistral", 2, stage(3) | {"activations": {"recompute": True, "tiled_mlp": True}}),
         pytest.param("qwen3", 1, {}, marks=thorough),
@@ -126,6 +126,7 @@ def test_each_generation_of_gpu_gets_its_16_bits(ranks, tmp_path, chats, capabil
     assert {weight.dtype for weight in weights_in(tuned.output).values()} == {dtype}
 
 
+@thorough
 def test_ranks_with_no_example_in_a_step(ranks, tmp_path, chats):
     recipe = recipe_for(save_model(tmp_path / "base"), stage(3), batch_size=1, held_out=1)
     tuned = tune(ranks, 2, recipe, chats, tmp_path / "tuned")
@@ -152,7 +153,7 @@ def stop_after_two_steps(_patch):
     events.subscribe(listen)
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("method", [pytest.param("full", marks=thorough), "lora"])
 def test_the_same_call_resumes_bit_for_bit(ranks, tmp_path, chats, method):
     base, folder = save_model(tmp_path / "base", attention_dropout=0.2), tmp_path / "tuned"
     with_the_year = "{{ strftime_now('%Y') }}" + CHATML

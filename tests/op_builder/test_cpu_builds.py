@@ -149,6 +149,7 @@ def test_builds_side_by_side_survive_a_slow_first_use_of_sysconfig(monkeypatch):
     assert run_python(build).split() == list(catalog.CPU_OPS)
 
 
+@pytest.mark.thorough
 def test_a_prebuilt_folder_works_elsewhere_read_only_with_no_compiler(tmp_path, root):
     command = [sys.executable, "-m", "mylib", "build", "--profile", "cpu", "--output"]
     done = subprocess.run([*command, tmp_path / "out"], capture_output=True, text=True, check=False)

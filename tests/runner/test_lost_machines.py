@@ -83,6 +83,7 @@ def test_a_rank_in_a_collective_of_the_scripts_ends_its_process(ranks, tmp_path)
     assert "Rank 0 is in a call that can't be interrupted" in said
 
 
+@pytest.mark.thorough
 def test_a_machine_that_holds_the_interpreters_lock_for_long_is_not_lost(ranks):
     def run():
         rank = place([0, 1])

@@ -76,7 +76,7 @@ def test_each_start_takes_the_same_batches(ranks, tmp_path, monkeypatch, sizes, 
         elastic.assert_matches_plain_torch(weights, steps)
 
 
-@pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.parametrize("resume", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_the_batch_is_kept_before_the_first_save_too(ranks, tmp_path, monkeypatch, resume):
     config = saving(tmp_path)
     config["checkpoint"]["resume"] = resume
@@ -86,7 +86,7 @@ def test_the_batch_is_kept_before_the_first_save_too(ranks, tmp_path, monkeypatc
     elastic.assert_matches_plain_torch(ranks(1, elastic.train, 3, config)[0], 3)
 
 
-@pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.parametrize("resume", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_a_new_run_never_takes_the_batch_of_an_earlier_job(ranks, tmp_path, monkeypatch, resume):
     def samples_in_a_step(steps, config):
         seen = set()

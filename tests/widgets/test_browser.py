@@ -207,7 +207,7 @@ def test_preview_tune_and_try_a_prompt(open_notebook, expect, tmp_path):
     photograph(panel, "tuning-preview")
 
     click("Start")
-    expect(panel.get_by_text("Whole model")).to_be_visible()
+    expect(panel.get_by_text("Whole model", exact=True)).to_be_visible()
     panel.get_by_placeholder("Write a prompt").fill(f"{HOSTILE} 3?")
     click("Ask")
     answers = panel.locator(".ml-section .ml-card:visible")
