@@ -21,6 +21,7 @@ import psutil
 
 from benchmarks.chats import write_chats
 from mylib.finetuning import batching
+from mylib.finetuning.data import read, tokenize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RANKS, _BATCH_SIZE, _HELD_OUT = 2, 16, 8
@@ -52,7 +53,10 @@ def command_for(contestant: str, method: str, folder: Path, output: Path) -> lis
     flags = {"output": output, "method": method, "nproc": _RANKS, "epochs": 1}
     flags |= {"batch-size": _BATCH_SIZE, "held-out": _HELD_OUT, "learning-rate": rate}
     if contestant == "mylib":  # The peer neither generates nor tracks.
-        flags |= {"samples": 0, "config": '{"mlflow": {"enabled": false}}'}
+        flags |= {
+            "samples": 0,
+            "config": '{"mlflow": {"enabled": false}}',
+        }
     words = [f"--{name}={value}" for name, value in flags.items()]
     return ["mylib", "finetune", MODEL, str(folder / "chats.jsonl"), *words]
 
@@ -77,6 +81,23 @@ def measure(command: list[str], folder: Path) -> tuple[float, float]:
     if process.returncode:
         raise subprocess.SubprocessError((folder / "log").read_text()[-4000:])
     return seconds, peak
+
+
+def held_out_loss(model_folder: Path, folder: Path) -> float:
+    """Of a saved model, by one rule for all: the peer's own figure is a mean over its batches."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16)
+    rows = read(folder / "test.jsonl", folder=folder)
+    examples, total = tokenize(rows, tokenizer, max_length=8192, folder=folder), 0.0
+    for example in examples:
+        batch = batching.MicroBatch([example])
+        inputs = {name: torch.from_numpy(array) for name, array in batch.padded().items()}
+        with torch.no_grad():
+            total += model(**inputs).loss.item() * batch.targets
+    return total / examples.targets.sum()
 
 
 def write_data(folder: Path, count: int) -> None:
@@ -110,11 +131,10 @@ def main() -> None:
             for contestant in args.contestants:
                 output = Path(tempfile.mkdtemp(dir=folder))
                 seconds, peak = measure(command_for(contestant, method, folder, output), folder)
-                losses = json.loads((output / "finetune.json").read_text())
                 first = first or (seconds, peak)
                 print(
                     f"  {contestant:<32}{seconds:6.1f}{peak / 1e9:6.2f}  "
-                    f"{losses['loss_before']:.3f} to {losses['loss_after']:.3f}  "
+                    f"{held_out_loss(output, folder):.3f}  "
                     f"{seconds / first[0]:5.2f}x {first[1] / peak:5.2f}",
                     flush=True,
                 )

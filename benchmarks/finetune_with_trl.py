@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 import deepspeed
 from datasets import load_dataset
@@ -67,10 +66,6 @@ def main(model, folder, output, method, batch_size, learning_rate, changes):
     trainer.train()
     trainer.evaluate()
     trainer.save_model()
-    if trainer.is_world_process_zero():
-        losses = [each["eval_loss"] for each in trainer.state.log_history if "eval_loss" in each]
-        record = {"loss_before": losses[0], "loss_after": losses[-1]}
-        Path(output, "finetune.json").write_text(json.dumps(record))
 
 
 if __name__ == "__main__":

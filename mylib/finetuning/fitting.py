@@ -219,6 +219,11 @@ class _Search:
             for stage in (base.stage,) if is_given else stages:
                 yield self._cluster.option(shape, replace(base, stage=stage))
 
+    def _reduces_cheaply(self, strategy: Strategy) -> bool:
+        """In shared memory, reducing after each pass beats summing all the gradients locally."""
+        shares_memory = not strategy.gpu and strategy.machine_ranks == self._cluster.ranks > 1
+        return shares_memory and strategy.accumulation > 1 and self.method == "full"
+
     def _is_allowed(self, strategy: Strategy, base: Strategy, may_offload: bool) -> bool:
         def is_given(key: str) -> bool:
             return self._given.value(f"zero_optimization.{key}") is not None
@@ -233,5 +238,7 @@ class _Search:
             if is_given(key)
         }
         if replace(strategy, **fixed) != strategy or (base.quantizes_frozen and strategy.stage < 3):
+            return False
+        if strategy.stage < 2 and not is_given("stage") and self._reduces_cheaply(strategy):
             return False
         return may_offload or _is_offloaded(base) or not _is_offloaded(strategy)

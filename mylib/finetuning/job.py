@@ -137,7 +137,7 @@ def _prepare_on_rank_0(
 def preview(recipe: Recipe, rows: Rows, output: Output, scratch: Path, ranks: int) -> Preview:
     """In one process, for so many ranks on its machine."""
     models.quieten()
-    cluster = Cluster(ranks, Machine.here(ranks, _free_on_gpu()))
+    cluster = Cluster(ranks, Machine.here(ranks, _free_on_gpu()), machine_ranks=ranks)
     return prepare(recipe, rows, output, scratch, cluster).preview
 
 

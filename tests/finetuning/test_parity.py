@@ -41,7 +41,7 @@ def assert_same_model(found, expected):
 @pytest.mark.parametrize(
     ("kind", "size", "config"),
     [
-        ("llama", 2, {}),
+        ("llama", 2, stage(1)),
         pytest.param("gpt2", 2, stage(3), marks=thorough),
         ("bloom", 2, stage(2)),  # It has ALiBi, so its examples are padded.
         ("mistral", 2, stage(3) | {"activations": {"recompute": True, "tiled_mlp": True}}),
