@@ -28,17 +28,17 @@ _RANKS, _BATCH_SIZE, _HELD_OUT = 2, 16, 8
 _RATES = {"full": 1e-4, "lora": 5e-4}
 _SAMPLE_SECONDS = 0.5
 
-_ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
-_LEAN = {"gradient_checkpointing": False, "dtype": "bfloat16", "own_loss": True}
 # Changes to SFTConfig's defaults, and to DeepSpeed's in stage 2.
 PEERS = {
     "TRL": {},
-    "TRL, tuned": _LEAN | _ONE_AT_A_TIME | {"stage": 1},
-    "TRL, stage 0": _LEAN | _ONE_AT_A_TIME | {"stage": 0},
-    "TRL, by length": _LEAN
-    | {"per_device_train_batch_size": 2, "train_sampling_strategy": "group_by_length", "stage": 1},
-    "TRL, padding-free": _LEAN
-    | {"per_device_train_batch_size": 4, "padding_free": True, "stage": 1},
+    "TRL, tuned": {
+        "per_device_train_batch_size": 1,  # So that nothing is padded.
+        "per_device_eval_batch_size": 1,
+        "gradient_checkpointing": False,
+        "dtype": "bfloat16",
+        "own_loss": True,
+        "stage": 1,
+    },
 }
 
 
@@ -52,11 +52,8 @@ def command_for(contestant: str, method: str, folder: Path, output: Path) -> lis
         return [*torchrun, "--nproc-per-node", str(_RANKS), *script, json.dumps(job)]
     flags = {"output": output, "method": method, "nproc": _RANKS, "epochs": 1}
     flags |= {"batch-size": _BATCH_SIZE, "held-out": _HELD_OUT, "learning-rate": rate}
-    if contestant == "mylib":  # The peer neither generates nor tracks.
-        flags |= {
-            "samples": 0,
-            "config": '{"mlflow": {"enabled": false}}',
-        }
+    # The peer neither generates nor tracks.
+    flags |= {"samples": 0, "config": '{"mlflow": {"enabled": false}}'}
     words = [f"--{name}={value}" for name, value in flags.items()]
     return ["mylib", "finetune", MODEL, str(folder / "chats.jsonl"), *words]
 
@@ -113,7 +110,7 @@ def write_data(folder: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", default=list(_RATES), choices=_RATES)
-    everyone = ["mylib", "mylib, with MLflow and samples", *PEERS]
+    everyone = ["mylib", *PEERS]
     parser.add_argument(
         "--contestants", nargs="+", default=["mylib", "TRL, tuned", "TRL"], choices=everyone
     )
