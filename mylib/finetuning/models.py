@@ -93,12 +93,7 @@ def load(recipe: Recipe, method: Method, config: Config) -> Any:
     """With weights that stay in their files until the engine takes its shards."""
     dtype, options = compute_dtype(config), recipe.hub_options
     if method == "qlora":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options["quantization_config"] = qlora_quantization(dtype)
     automatic = transformers.AutoModelForCausalLM
     if find_weights(recipe.model, None, revision=recipe.revision):
         model = from_pretrained(recipe.model, model_class=automatic, dtype=dtype, **options)
@@ -108,6 +103,16 @@ def load(recipe: Recipe, method: Method, config: Config) -> Any:
         except OSError as error:
             raise MylibError(f"Can't load the weights of {recipe.model}. ({error})") from None
     return _for_training(model, recipe, method, config)
+
+
+def qlora_quantization(dtype: torch.dtype | None = None) -> Any:
+    """The 4-bit form that an adapter is trained on. Without a `dtype`, it computes in fp32."""
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
 
 
 def compute_dtype(config: Config) -> torch.dtype:

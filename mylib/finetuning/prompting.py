@@ -146,9 +146,7 @@ def _load(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
     adapter = peft.PeftConfig.from_pretrained(str(folder))
     if json.loads((folder / RECORD).read_bytes())["settings"]["method"] == "qlora":
         # The base may fit only in 4 bits, and the adapter was trained on those.
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-        )
+        options["quantization_config"] = models.qlora_quantization()
     base = load(adapter.base_model_name_or_path, revision=adapter.revision, **options)
     # The base model's own may lack the token that ends an answer.
     base.generation_config = transformers.GenerationConfig.from_pretrained(folder)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mylib import launcher
 from mylib.collector import collector_paused
@@ -14,8 +14,7 @@ from mylib.finetuning.recipe import Recipe
 from mylib.finetuning.results import Preview, Tuned
 from mylib.hf.versions import require
 from mylib.launcher import Run
-
-Count = int | Literal["auto"]
+from mylib.launcher.starting import Count
 
 
 def finetune(
