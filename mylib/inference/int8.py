@@ -4,8 +4,9 @@ Each row is encoded on its own, so a linear layer decodes a tile of rows at a ti
 only the rows that it looks up. No decoded weight outlives the call that needed it.
 """
 
+import threading
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from torch.nn import functional
 from mylib import ops
 from mylib.ops import codec
 from mylib.torch_versions import is_compiling
+from mylib.zero.cpu import host_memory
 
 # Elements decoded at a time: on a CPU they stay in cache, and on a GPU the launches stay few.
 _CPU_TILE, _GPU_TILE = 1 << 20, 1 << 25
+
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,26 @@ class _Matrix:
     shape: torch.Size
     dtype: torch.dtype
 
-    def decode(self, blocks: Tensor) -> Tensor:
-        """From a row of bytes for each of some rows."""
+    def decode(self, blocks: Tensor, *, briefly: bool = False) -> Tensor:
+        """From a row of bytes for each of some rows. `briefly` lets the next call overwrite it."""
         width = codec.padded(self.shape[-1])
+        numel = len(blocks) * width
         if is_compiling():  # The compiler can't see into our kernel, but fuses these.
             values = codec.decoded(blocks, ops.Curve.LINEAR).to(self.dtype)
+        elif briefly and blocks.is_cpu:
+            ops.decode(blocks.view(-1), values := _reused_tile(numel).view(self.dtype)[:numel])
         else:
-            values = blocks.new_empty(len(blocks) * width, dtype=self.dtype)
-            ops.decode(blocks.view(-1), values)
+            ops.decode(blocks.view(-1), values := blocks.new_empty(numel, dtype=self.dtype))
         return values.view(-1, width)[:, : self.shape[-1]]
+
+
+def _reused_tile(numel: int) -> Tensor:
+    """glibc would cut small tensors out of each freed tile, and grow by a tile for each layer."""
+    if len(getattr(_this_thread, "tile", ())) < numel:
+        with torch.inference_mode(False):
+            [_this_thread.tile] = host_memory.zeros([(numel, torch.float32)])
+    tile: Tensor = _this_thread.tile
+    return tile
 
 
 class _Encoded(nn.Module):
@@ -53,10 +68,13 @@ class _Encoded(nn.Module):
 class _EncodedLinear(_Encoded, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         matrix, blocks = self.matrices["weight"], self.weight_blocks
-        rows = max(1, (_CPU_TILE if blocks.is_cpu else _GPU_TILE) // matrix.shape[-1])
+        width = codec.padded(matrix.shape[-1])
+        rows = max(1, (_CPU_TILE if blocks.is_cpu else _GPU_TILE) // width)
+        # Autograd keeps the weights for the input's gradient.
+        decode = partial(matrix.decode, briefly=not torch.is_grad_enabled())
         if len(blocks) <= rows:
-            return functional.linear(input, matrix.decode(blocks), self.bias)
-        outputs = [functional.linear(input, matrix.decode(tile)) for tile in blocks.split(rows)]
+            return functional.linear(input, decode(blocks), self.bias)
+        outputs = [functional.linear(input, decode(tile)) for tile in blocks.split(rows)]
         output = torch.cat(outputs, -1)
         return output if self.bias is None else output.add_(self.bias)
 

@@ -1,6 +1,7 @@
 """`init_inference` on one rank, against the plain model."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,6 +115,20 @@ def test_int8_takes_under_a_third_of_the_memory_and_computes_with_the_rounded_we
     torch.testing.assert_close(engine(TOKENS).logits, expected, atol=1e-4, rtol=0)
     with pytest.raises(MylibError, match="An earlier init_inference"):
         mylib.init_inference(engine.module)
+
+
+def test_int8_layers_serve_threads_and_keep_their_weights_for_autograd():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(8)))
+    engine = mylib.init_inference(model, dtype="int8")
+    product = torch.linalg.multi_dot([layer.weight for layer in reversed(model)])
+    rows = torch.randn(200, 64, device=DEVICE)
+    with torch.inference_mode():
+        engine(rows)
+    with ThreadPoolExecutor(4) as threads:
+        torch.testing.assert_close(torch.stack([*threads.map(engine, rows)]), rows @ product.T)
+    model(rows.requires_grad_()).sum().backward()
+    torch.testing.assert_close(rows.grad, product.sum(0).expand_as(rows))
 
 
 def test_int8_from_a_folder_computes_in_the_dtype_that_is_asked_for(tmp_path):

@@ -54,5 +54,5 @@ def test_the_host_never_has_the_whole_model(ranks, tmp_path):
     plain = tiny(num_hidden_layers=32, hidden_size=256, intermediate_size=2048)
     plain.save_pretrained(tmp_path / "large")
     (((in_int8, on_disk), outputs),) = ranks(1, run, fresh=True)
-    assert in_int8 < 0.45 * bytes_of(plain) and on_disk < 0.35 * bytes_of(plain)
+    assert in_int8 < 0.35 * bytes_of(plain) and on_disk < 0.35 * bytes_of(plain)
     assert outputs[-1] == greedy(plain, TOKENS[:1], max_new_tokens=2)
