@@ -64,6 +64,8 @@ def _serve(pipe, variables):
     import torch
 
     torch.set_num_threads(1)
+    # After a fork torch remakes a thread pool with no lock, which the GPUs' threads would race for.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     while True:
         try:
             message = pipe.recv_bytes()
