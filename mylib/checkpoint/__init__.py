@@ -6,7 +6,8 @@ Importing this loads no torch, so that a notebook's panel can look into a folder
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mylib.checkpoint.folder import Save, newest, saves, verify
+from mylib.checkpoint.folder import Save, newest, saves
+from mylib.checkpoint.verifying import verify
 
 if TYPE_CHECKING:
     from mylib.checkpoint.exporting import export, read_state_dict

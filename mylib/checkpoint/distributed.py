@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from mylib import events
-from mylib.checkpoint import folder, parts
+from mylib.checkpoint import folder, lifecycle, parts, verifying
 from mylib.checkpoint.folder import DeepSpeedSave, Folder, Save
 from mylib.checkpoint.manifest import Contents, Damaged, Manifest, Summary, merge
 from mylib.checkpoint.reader import Reader, reader_for
@@ -128,7 +128,7 @@ def open_verified(
         path, is_deepspeeds = Path(chosen[0][0]), chosen[0][1]
         save = DeepSpeedSave(path, needs_optimizer) if is_deepspeeds else Save(path)
         reader = reader_for(save, peers.rank, peers.size)
-        folder.check_share(reader.save, peers.rank, peers.size)
+        verifying.check_share(reader.save, peers.rank, peers.size)
         return reader
 
     _await_background_saves()
@@ -178,9 +178,9 @@ class PendingSave:
         def begin() -> str | None:
             if peers.rank > 0:
                 return None
-            if last := folder.last_of_series(home.parent, home.name):
+            if last := lifecycle.last_of_series(home.parent, home.name):
                 check(last)
-            return str(folder.begin(home.parent, home.name).path)
+            return str(lifecycle.begin(home.parent, home.name).path)
 
         self.save = Save(Path(gather_results(peers, "the start of a save", begin)[0]))
 
@@ -257,7 +257,7 @@ class PendingSave:
             time.sleep(_POLL_SECONDS)
 
     def _is_pending(self) -> bool:
-        return folder.is_begun(self.save) and not self._report("any", "failed").exists()
+        return lifecycle.is_begun(self.save) and not self._report("any", "failed").exists()
 
     def _join(self) -> None:
         if self._thread:
@@ -290,7 +290,11 @@ class PendingSave:
         for rank in range(1, self.peers.size):  # Rank 0 gets here once its own part is written.
             while not self._report(rank, "done").exists():
                 gave_up = self._report(rank, "failed").exists() or time.monotonic() > deadline
-                if gave_up or not folder.is_begun(self.save) or self._hopeless.wait(_POLL_SECONDS):
+                if (
+                    gave_up
+                    or not lifecycle.is_begun(self.save)
+                    or self._hopeless.wait(_POLL_SECONDS)
+                ):
                     raise _PartMissing(
                         f"Rank {rank} didn't finish its part of {self.save.path}, so that save "
                         "doesn't count. Earlier saves are intact."
@@ -302,20 +306,20 @@ class PendingSave:
 
     def _commit(self) -> None:
         try:
-            folder.commit(self.save, self._manifest())
+            lifecycle.commit(self.save, self._manifest())
         except BaseException:
             self._give_up()
             raise
         self._counts = True
-        folder.prune(self.save, self._keep, self._spared)
+        lifecycle.prune(self.save, self._keep, self._spared)
         self._on_commit(self.save)
 
     def _manifest(self) -> Manifest:
-        if not folder.is_begun(self.save):
-            raise folder.in_use(
+        if not lifecycle.is_begun(self.save):
+            raise lifecycle.in_use(
                 self.save.path.parents[1], f"seems to have deleted the unfinished {self.save.path}"
             )
-        latest = self._summary.latest or folder.replaces_latest(self.save)
+        latest = self._summary.latest or lifecycle.replaces_latest(self.save)
         summary = self._summary.model_copy(update={"latest": latest})
         try:
             if self._has_indexes:
@@ -339,7 +343,7 @@ class PendingSave:
     def _give_up(self) -> None:
         """Gives the space back, which matters most when the disk is full."""
         if self.peers.rank == 0 and not self._counts:
-            folder.withdraw(self.save)
+            lifecycle.withdraw(self.save)
 
 
 def _capture(outcome: Future[None], work: Callable[[], None]) -> None:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from mylib.checkpoint import files
-from mylib.checkpoint.folder import DeepSpeedSave, Folder, as_path, check_records, require
+from mylib.checkpoint.folder import DeepSpeedSave, Folder, as_path, require
 from mylib.checkpoint.manifest import ADAPTER, DTYPES, EXTRA_STATE, MODEL_CONFIG, WEIGHT
 from mylib.checkpoint.reader import DeepSpeedReader, Reader
 from mylib.checkpoint.values import dtype_name
+from mylib.checkpoint.verifying import check_records
 from mylib.checkpoint.writer import dense, memory_of
 from mylib.errors import CheckpointError
 

@@ -1,49 +1,41 @@
 """A folder of saves: `FOLDER/TAG/save-NUMBER/`, numbered across tags in the order they began.
 
-A save is never changed, and it counts from the moment its manifest is whole. While it is being
-written or deleted it holds a marker, which is how an interrupted save differs from a damaged one.
+This finds them, `verifying` checks their bytes, and `lifecycle` makes and deletes them.
 
 A tag's folder may also hold a save of DeepSpeed's, which is read and never written or deleted.
 """
 
 import os
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, groupby, islice
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from mylib.checkpoint import files, parts
-from mylib.checkpoint.claims import Holder
+from mylib.checkpoint import files
 from mylib.checkpoint.deepspeed import shards
-from mylib.checkpoint.deepspeed.archive import DamagedFile, Record
+from mylib.checkpoint.deepspeed.archive import DamagedFile
 from mylib.checkpoint.deepspeed.layout import Layout
 from mylib.checkpoint.manifest import (
     MAX_MANIFEST_BYTES,
-    Contents,
     Damaged,
-    Extent,
     Manifest,
     Unreadable,
 )
 from mylib.errors import CheckpointError
 
 MANIFEST = "manifest.json"
-_MARKER = "incomplete"
-_LATEST = "latest"
-_FOLLOWS = "follows-deepspeed"  # The fingerprint of the save that DeepSpeed had left in its tag.
+MARKER = "incomplete"
+LATEST = "latest"
+FOLLOWS = "follows-deepspeed"  # The fingerprint of the save that DeepSpeed had left in its tag.
 _SAVE = re.compile(r"save-([0-9]{6,18})")
 _STEP_TAG = re.compile(r"global_step[0-9]+")
-_FILES_AT_ONCE = 4  # One reader leaves a disk, and more so a cloud mount, mostly idle.
 
 Folder = str | os.PathLike[str]
 Status = Literal["complete", "interrupted", "damaged", "unsupported"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Save:
             return "complete"
         if isinstance(self._parsed, Unreadable):
             return "damaged"  # An interrupted save would be swept away.
-        return "interrupted" if _is_marked(self) else "damaged"
+        return "interrupted" if is_marked(self) else "damaged"
 
     @property
     def _manifest(self) -> Manifest:
@@ -107,7 +99,7 @@ class DeepSpeedSave(Save):
     @cached_property
     def _layout(self) -> Layout | Damaged:
         try:
-            return Layout(shards.read(self.path, _names_in(self.path), self.needs_optimizer))
+            return Layout(shards.read(self.path, names_in(self.path), self.needs_optimizer))
         except Damaged as damage:
             return damage
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -144,7 +136,7 @@ def saves(folder: Folder) -> list[Save]:
     top = as_path(folder)
     if found := _of_all_tags(top) or _of_tag(top):
         return found
-    return [Save(top)] if data_file(0, 0) in _names_in(top) else []
+    return [Save(top)] if data_file(0, 0) in names_in(top) else []
 
 
 def newest(folder: Folder, tag: str | int | None = None) -> Save | None:
@@ -162,7 +154,7 @@ def newest(folder: Folder, tag: str | int | None = None) -> Save | None:
     if theirs := [save.tag for save in found if isinstance(save, DeepSpeedSave)]:
         # Starting afresh would be taken for a resume.
         raise CheckpointError(
-            f"{top} holds a DeepSpeed checkpoint, but no file named {_LATEST} there says which to "
+            f"{top} holds a DeepSpeed checkpoint, but no file named {LATEST} there says which to "
             f"load. Give its tag, or write the tag into that file: {', '.join(theirs[:5])}."
         )
     return None
@@ -177,68 +169,6 @@ def require(folder: Folder, tag: str | int | None = None) -> Save:
         raise CheckpointError(f"There is {wanted} to load in {top}. Name one of its tags: {tags}.")
     state = "has no complete save" if top.is_dir() else "isn't a folder"
     raise CheckpointError(f"There is {wanted} to load: {top} {state}.")
-
-
-def verify(folder: Folder, tag: str | int | None = None) -> Save:
-    """Checks every byte of the save that a load would choose, and returns it."""
-    return check_whole(require(folder, tag))
-
-
-def check_whole(save: Save) -> Save:
-    check_sizes(save)
-    check_share(save, 0, 1)
-    return save
-
-
-def part_of(save: Save, rank: int) -> Contents:
-    """The files and the pieces of one of the ranks that wrote a save of version 3."""
-    manifest = manifest_of(save)
-    with blaming(save, parts.index_file(rank)):
-        return parts.read_index(save.path, manifest, rank)
-
-
-def check_sizes(save: Save, rank: int = 0, ranks: int = 1) -> None:
-    """Of all the files or, in version 3, of one rank's share of the parts."""
-    manifest = manifest_of(save)
-    shares = (part_of(save, each) for each in _share(range(len(manifest.parts)), rank, ranks))
-    for contents in chain([manifest.contents], shares):
-        for name, file in contents.files.items():
-            with blaming(save, name):
-                if (size := files.size_of(save.path / name)) != file.nbytes:
-                    raise Damaged(f"has {size:,} bytes instead of {file.nbytes:,}")
-
-
-def check_share(save: Save, rank: int, ranks: int) -> None:
-    """Checks one rank's share of a save's bytes. The ranks' shares add up to all of it."""
-    if isinstance(save, DeepSpeedSave):
-        # Records differ greatly in size, so the ranks take them in turn, the largest first.
-        records = sorted(layout_of(save).records, key=lambda record: -record.nbytes)
-        check_records(save, records[rank::ranks])
-        return
-    manifest = manifest_of(save)
-    _check_extents(save, _share(manifest.contents.extents(), rank, ranks))
-    for each in _share(range(len(manifest.parts)), rank, ranks):
-        _check_extents(save, part_of(save, each).extents())
-
-
-def _share(items: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
-    return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
-
-
-def _check_extents(save: Save, extents: Sequence[Extent]) -> None:
-    by_file = [list(run) for _, run in groupby(extents, key=lambda extent: extent.file)]
-    with ThreadPoolExecutor(_FILES_AT_ONCE, "mylib-check") as threads:
-        list(threads.map(partial(_check_file, save), by_file))
-
-
-def check_records(save: DeepSpeedSave, records: Iterable[Record]) -> None:
-    with blaming(save, ""), ThreadPoolExecutor(_FILES_AT_ONCE, "mylib-check") as threads:
-        list(threads.map(Record.check, records))
-
-
-def _check_file(save: Save, extents: list[Extent]) -> None:
-    with blaming(save, extents[0].file), closing(files.Source(save.path)) as source:
-        source.check(extents)
 
 
 @contextmanager
@@ -306,158 +236,6 @@ def data_file(rank: int, index: int) -> str:
     return f"rank-{rank}-{index:04d}.safetensors"
 
 
-def begin(top: Path, tag: str) -> Save:
-    """Makes a fresh folder for a save, after clearing away what interrupted ones have left."""
-    home = tag_folder(top, tag)
-    existing = _saves_under(top)
-    for save in existing:
-        # Under any other tag, another run may be writing at this moment.
-        ours = save.tag == tag or is_step_tag(save.tag)
-        if ours and _is_marked(save) and save.status == "interrupted":
-            _check_abandoned(save)
-            discard(save)
-    save = Save(home / f"save-{_number(existing[0]) + 1 if existing else 1:06d}")
-    if tag == _LATEST and home.is_file():
-        home.unlink()
-    try:
-        save.path.mkdir(parents=True)
-    except FileExistsError:
-        if save.path.is_dir():
-            raise in_use(top, f"has just begun {save.path}") from None
-        raise
-    try:
-        files.write(save.path / _MARKER, [str(Holder.now()).encode()])
-        if shards.is_save(_names_in(home)):
-            files.write(save.path / _FOLLOWS, [shards.fingerprint(home).encode()])
-        files.sync_folders(save.path)
-    except OSError:
-        discard(save)
-        raise
-    return save
-
-
-def _check_abandoned(save: Save) -> None:
-    if any(save.path.glob("rank-*.failed")):
-        return
-    with suppress(Damaged):
-        marker = files.read_whole(save.path / _MARKER, files.PAGE).decode(errors="replace")
-        if (writer := Holder.parse(marker)) and writer.is_another_process_here:
-            raise in_use(save.path.parents[1], f"(process {writer.pid}) is writing {save.path}")
-
-
-def in_use(top: Path, sign: str) -> CheckpointError:
-    return CheckpointError(
-        f"Another job or engine {sign}. Two that save to {top} would replace each other's saves, "
-        "so this one wasn't made. Give each a folder of its own."
-    )
-
-
-def last_of_series(top: Path, tag: str) -> Save | None:
-    """The save that a new one under this tag would follow. All `global_stepN` are one series."""
-    for save in _saves_under(top):
-        is_same = save.tag == tag or (is_step_tag(tag) and is_step_tag(save.tag))
-        if is_same and save.status == "complete":
-            return save
-    return None
-
-
-def last_number(top: Path) -> int:
-    """That of the newest save that isn't going to be swept away, or 0."""
-    return next((_number(save) for save in _saves_under(top) if save.status != "interrupted"), 0)
-
-
-def replaces_latest(save: Save) -> bool:
-    """Whether a load would now choose an earlier save of this tag, which is about to go."""
-    for other in _saves_under(save.path.parents[1]):
-        if other.status == "complete" and manifest_of(other).summary.latest:
-            return other.tag == save.tag
-    return False
-
-
-def is_begun(save: Save) -> bool:
-    """Whether it is still between `begin` and the end of `commit`, and hasn't been deleted."""
-    return (save.path / _MARKER).exists()
-
-
-def commit(save: Save, manifest: Manifest) -> None:
-    """Follows the syncs of the save's other files. When it returns, a power cut loses nothing."""
-    files.sync_path(save.path)
-    files.write(save.path / MANIFEST, [manifest.encode()])
-    files.sync_path(save.path)
-    if manifest.summary.latest:
-        _point_latest_at(save)
-    (save.path / _MARKER).unlink()
-    files.sync_path(save.path)
-
-
-def withdraw(save: Save) -> None:
-    """Takes back a save that failed, at whatever point, and gives its space back."""
-    top = save.path.parents[1]
-    discard(save)
-    with suppress(OSError, Damaged, CheckpointError):
-        if files.read_whole(top / _LATEST, files.PAGE) == save.tag.encode():
-            if (earlier := newest(top)) is None:
-                (top / _LATEST).unlink()
-            elif not isinstance(earlier, DeepSpeedSave):  # The file names that one already.
-                _point_latest_at(earlier)
-
-
-def _point_latest_at(save: Save) -> None:
-    """Scripts that find no DeepSpeed `latest` file start from scratch, so it is never absent."""
-    top, draft = save.path.parents[1], save.path / _LATEST
-    if not (top / _LATEST).is_dir():  # A tag may have that name.
-        draft.unlink(missing_ok=True)
-        files.write(draft, [save.tag.encode()])
-        files.replace(top / _LATEST, draft)
-        files.sync_path(top)
-
-
-def prune(new: Save, keep: int | None, spared: int) -> None:
-    """Follows `commit`, and may be cut short at any point. The next one does the same work."""
-    for save in _superseded(new, keep, spared):
-        discard(save)
-
-
-def _superseded(new: Save, keep: int | None, spared: int) -> list[Save]:
-    """The earlier saves that a complete one replaces, and those beyond `keep`.
-
-    `keep` spares tags that the user named, and the save that a load would choose. Saves numbered
-    up to `spared` are an earlier run's, and all stay.
-    """
-    found = _saves_under(new.path.parents[1])
-    older = [save for save in found if spared < _number(save) < _number(new)]
-    replaced = [save for save in older if save.tag == new.tag]
-    if keep is None:
-        return replaced
-    others = [save for save in older if save.tag != new.tag]
-    complete = [save for save in (new, *others) if save.status == "complete"]
-    chosen = next((save for save in complete if manifest_of(save).summary.latest), None)
-    by_step = [save for save in complete if is_step_tag(save.tag)]
-    return replaced + [save for save in by_step[keep:] if save is not chosen]
-
-
-def discard(save: Save) -> None:
-    """Failing to delete is no reason to stop training, or to hide the error that led here."""
-    try:
-        # With these syncs, a power cut leaves the save whole or interrupted, and never damaged.
-        with suppress(OSError):
-            files.write(save.path / _MARKER, ())
-            files.sync_path(save.path)
-        (save.path / MANIFEST).unlink(missing_ok=True)
-        with suppress(OSError):
-            files.sync_path(save.path)
-        for name in set(_names_in(save.path)) - {_MARKER}:
-            (save.path / name).unlink(missing_ok=True)
-        (save.path / _MARKER).unlink(missing_ok=True)
-        save.path.rmdir()
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        warnings.warn(f"{save.path} couldn't be deleted: {error}", stacklevel=2)
-    with suppress(OSError):
-        save.path.parent.rmdir()
-
-
 def _of_all_tags(top: Path) -> list[Save]:
     """Both libraries rewrite `latest` as they save, so it says whose save is the newer.
 
@@ -465,12 +243,12 @@ def _of_all_tags(top: Path) -> list[Save]:
     """
     latest, theirs = _latest_tag(top), _deepspeeds_under(top)
     first = [save for save in theirs if save.tag == latest and not _has_latest(_after(save))]
-    return [*first, *_saves_under(top), *(save for save in theirs if save not in first)]
+    return [*first, *saves_under(top), *(save for save in theirs if save not in first)]
 
 
 def _of_tag(home: Path) -> list[Save]:
     ours = _newest_first(_saves_in(home))
-    if not shards.is_save(_names_in(home)):
+    if not shards.is_save(names_in(home)):
         return ours
     theirs = DeepSpeedSave(home)
     return [*ours, theirs] if _after(theirs) else [theirs, *ours]
@@ -479,7 +257,7 @@ def _of_tag(home: Path) -> list[Save]:
 def _deepspeeds_under(top: Path) -> list[DeepSpeedSave]:
     """Newest first. Nothing is deleted through these, so links count."""
     homes = [Path(each) for each in _entries(top) if each.is_dir() and os.access(each, os.R_OK)]
-    found = [DeepSpeedSave(home) for home in homes if shards.is_save(_names_in(home))]
+    found = [DeepSpeedSave(home) for home in homes if shards.is_save(names_in(home))]
 
     def age(save: DeepSpeedSave) -> tuple[int, float]:
         step = int(save.tag.removeprefix("global_step")) if is_step_tag(save.tag) else -1
@@ -493,7 +271,7 @@ def _after(theirs: DeepSpeedSave) -> list[Save]:
 
     def follows(save: Save) -> bool:
         with suppress(Damaged):
-            noted = files.read_whole(save.path / _FOLLOWS, files.PAGE)
+            noted = files.read_whole(save.path / FOLLOWS, files.PAGE)
             return noted == shards.fingerprint(theirs.path).encode()
         return False
 
@@ -509,11 +287,11 @@ def _has_latest(found: list[Save]) -> bool:
 
 def _latest_tag(top: Path) -> str | None:
     with suppress(Damaged):
-        return files.read_whole(top / _LATEST, files.PAGE).decode(errors="replace").strip()
+        return files.read_whole(top / LATEST, files.PAGE).decode(errors="replace").strip()
     return None
 
 
-def _saves_under(top: Path) -> list[Save]:
+def saves_under(top: Path) -> list[Save]:
     # A folder that is closed to us, such as lost+found, holds no save of ours.
     homes = [home for home in _folders_in(top) if os.access(home, os.R_OK)]
     return _newest_first(save for home in homes for save in _saves_in(home))
@@ -524,16 +302,16 @@ def _saves_in(home: Path) -> list[Save]:
 
 
 def _newest_first(found: Iterable[Save]) -> list[Save]:
-    return sorted(found, key=lambda save: (_number(save), save.tag), reverse=True)
+    return sorted(found, key=lambda save: (number_of(save), save.tag), reverse=True)
 
 
-def _is_marked(save: Save) -> bool:
+def is_marked(save: Save) -> bool:
     """The marker is the first file to be made and the last to go, so no file at all counts too."""
-    names = _names_in(save.path)
-    return _MARKER in names or not names
+    names = names_in(save.path)
+    return MARKER in names or not names
 
 
-def _number(save: Save) -> int:
+def number_of(save: Save) -> int:
     return int(save.path.name.removeprefix("save-"))
 
 
@@ -542,7 +320,7 @@ def _folders_in(folder: Path) -> list[Path]:
     return [Path(entry) for entry in _entries(folder) if entry.is_dir(follow_symlinks=False)]
 
 
-def _names_in(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     return [entry.name for entry in _entries(folder)]
 
 

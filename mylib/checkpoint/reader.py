@@ -11,16 +11,7 @@ from mylib import ops
 from mylib.checkpoint import encodings, files, values
 from mylib.checkpoint.deepspeed.layout import ViewPiece
 from mylib.checkpoint.deepspeed.objects import revive, tensor_of
-from mylib.checkpoint.folder import (
-    MANIFEST,
-    DeepSpeedSave,
-    Save,
-    blaming,
-    check_sizes,
-    layout_of,
-    manifest_of,
-    part_of,
-)
+from mylib.checkpoint.folder import MANIFEST, DeepSpeedSave, Save, blaming, layout_of, manifest_of
 from mylib.checkpoint.manifest import (
     BLOCK,
     EXTRA_STATE,
@@ -31,6 +22,7 @@ from mylib.checkpoint.manifest import (
     Piece,
     StoredTensor,
 )
+from mylib.checkpoint.verifying import check_sizes, part_of
 from mylib.checkpoint.writer import memory_of
 from mylib.errors import CheckpointError
 

@@ -7,7 +7,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from mylib import checkpoint
 from mylib.checkpoint import Save
-from mylib.checkpoint.folder import DeepSpeedSave, as_path, check_whole, manifest_of, require
+from mylib.checkpoint.folder import DeepSpeedSave, as_path, manifest_of, require
+from mylib.checkpoint.verifying import check_whole
 from mylib.cli.tables import print_table
 from mylib.errors import CheckpointError
 

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 import torch
 
-from mylib.checkpoint import folder, values
+from mylib.checkpoint import folder, values, verifying
 from mylib.checkpoint.distributed import PendingSave
 from mylib.checkpoint.manifest import Summary
 from mylib.checkpoint.reader import Reader
@@ -82,7 +82,7 @@ def save(top, step, ranks=1, **options):
 
 def loaded_step(top, tag=None):
     """The step of the save that a load chooses, after checking that all of it is of that step."""
-    with closing(Reader(folder.verify(top, tag))) as reader:
+    with closing(Reader(verifying.verify(top, tag))) as reader:
         step = reader.save.step
         assert reader.value("client_state") == {"step": step}
         for place, expected in state_at(step).items():

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 from mylib import CheckpointError, checkpoint
-from mylib.checkpoint import files, folder
+from mylib.checkpoint import files, lifecycle
 from tests.cases import first_are_quick
 from tests.storage.samples import (
     loaded_step,
@@ -89,8 +89,8 @@ def test_a_failure_at_every_write_sync_and_close(tmp_path, monkeypatch, kind, ba
         real_prune(*args)
 
     save(tmp_path / "before", 1, tag=tag)
-    real_prune, failed_before_pruning, calls = folder.prune, [], set()
-    monkeypatch.setattr(folder, "prune", prune)
+    real_prune, failed_before_pruning, calls = lifecycle.prune, [], set()
+    monkeypatch.setattr(lifecycle, "prune", prune)
     top, seen = tmp_path / "run", set()
     for at in itertools.count():
         shutil.copytree(tmp_path / "before", top)

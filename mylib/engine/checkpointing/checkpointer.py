@@ -14,7 +14,7 @@ import psutil
 from torch.optim import Optimizer
 
 from mylib import events
-from mylib.checkpoint import distributed, folder
+from mylib.checkpoint import distributed, folder, lifecycle
 from mylib.checkpoint.exporting import write_state_dict
 from mylib.checkpoint.folder import Folder, Save
 from mylib.checkpoint.reader import DeepSpeedReader
@@ -74,7 +74,7 @@ class Checkpointer:
         def take_folder() -> int:
             if trains or resumes:
                 self._ownership = Ownership(train, top, resumes)
-            return folder.last_number(top) if group.rank == 0 else 0
+            return lifecycle.last_number(top) if group.rank == 0 else 0
 
         try:
             self._spared = distributed.gather_results(
@@ -306,7 +306,7 @@ class Checkpointer:
         """A save that appeared while this engine was running is that of one running beside it."""
         made = folder.manifest_of(last).summary.created
         if made not in self._own_saves and self._began <= made <= datetime.now(timezone.utc):
-            raise folder.in_use(last.path.parents[1], f"saved {last.path} while this one ran")
+            raise lifecycle.in_use(last.path.parents[1], f"saved {last.path} while this one ran")
 
     def _wait_before_last_save(self) -> CheckpointError | None:
         """A failed background save must not cost a run that is stopping its last save too.
