@@ -26,6 +26,7 @@ from mylib.errors import MylibError
 from mylib.events import Request
 from mylib.sequence.parallelism import SequenceParallelism, warn_if_unused
 from mylib.torch_versions import is_compiling
+from mylib.wrapper import Wrapper
 from mylib.zero.export import gather_state_dict
 from mylib.zero.init.assembly import build_state, follow_model
 from mylib.zero.storage.offloader import Kind
@@ -53,7 +54,7 @@ def _of_train_state(name: str) -> Any:
     )
 
 
-class Engine(nn.Module):
+class Engine(Wrapper):
     """Call it as you would the model, then `backward(loss)` and `step()`, for each micro-batch.
 
     It owns the training state and its checkpointer until `destroy`. It checks each call, counts,
@@ -306,14 +307,6 @@ class Engine(nn.Module):
                 self._sequence_parallelism.remove()
                 self.switches.remove()
                 vars(self.module).pop(_KEEP_ALIVE, None)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("__"):
-                raise
-            return getattr(self.module, name)
 
     def __getstate__(self) -> NoReturn:
         raise MylibError(

@@ -145,10 +145,9 @@ def _choose_layout(model: nn.Module, config: Config, topology: Topology) -> dict
     world, device, each = topology.world, topology.device, topology.machines.ranks_each
     on_gpu = device.type == "cuda"
     device_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
-    machine, are_alike = smallest_machine(world, device_bytes)
     keys = [fitting.STAGE] if fitting.STAGE in config.autos() else []
     keys += fitting.open_keys(config, unset_too=bool(keys))
-    choosable = [key for key in keys if key != fitting.SHARD_RANKS or are_alike]
+    machine, choosable = survey_machines(world, device_bytes, keys)
     shape = memory.ModelShape.of_module(model)
     given = memory.Strategy.of(config, world.size, gpu=on_gpu, machine_ranks=each)
     strategy = fitting.choose(shape, given, world.size, machine, choosable)
@@ -158,13 +157,17 @@ def _choose_layout(model: nn.Module, config: Config, topology: Topology) -> dict
     return fitting.settings_of(strategy, keys)
 
 
-def smallest_machine(world: Group, device_bytes: int | None) -> tuple[memory.Machine, bool]:
-    """A collective. It also says whether all ranks round alike, as replicas must."""
+def survey_machines(
+    world: Group, device_bytes: int | None, keys: list[str]
+) -> tuple[memory.Machine, list[str]]:
+    """A collective. Gives the smallest machine, and which of the open `keys` may be chosen."""
     here = memory.Machine.here(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), device_bytes)
     ours = [processor_name(world.device), here.device, here.host, here.disk]
     answers = world.exchange("the choice of a stage", json.dumps(ours).encode())
     names, devices, hosts, disks = zip(*map(json.loads, answers), strict=True)
-    return memory.Machine(min(devices), min(hosts), min(disks), here.gpu), len(set(names)) == 1
+    if len(set(names)) > 1:  # Replicas must round alike.
+        keys = [key for key in keys if key != fitting.SHARD_RANKS]
+    return memory.Machine(min(devices), min(hosts), min(disks), here.gpu), keys
 
 
 def _make_deterministic() -> None:

@@ -12,9 +12,9 @@ import torch
 
 from mylib import comm, tracking
 from mylib.comm.objects import all_gather_objects
-from mylib.config.fitting import SHARD_RANKS, open_keys
+from mylib.config.fitting import open_keys
 from mylib.config.memory import Machine
-from mylib.engine.initialize import smallest_machine
+from mylib.engine.initialize import survey_machines
 from mylib.errors import MylibError
 from mylib.finetuning import models, saving
 from mylib.finetuning.data import Rows
@@ -144,9 +144,8 @@ def preview(recipe: Recipe, rows: Rows, output: Output, scratch: Path, ranks: in
 def _survey(recipe: Recipe) -> Cluster:
     """A collective."""
     topology = comm.current_topology()
-    machine, are_alike = smallest_machine(topology.world, _free_on_gpu())
     keys = open_keys(recipe.config, unset_too=True)
-    keys = [key for key in keys if key != SHARD_RANKS or are_alike]
+    machine, keys = survey_machines(topology.world, _free_on_gpu(), keys)
     return Cluster(topology.world.size, machine, topology.machines.ranks_each, keys)
 
 

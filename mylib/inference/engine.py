@@ -21,6 +21,7 @@ from mylib.inference import placing, sources
 from mylib.inference.config import InferenceConfig, RaggedInferenceEngineConfig
 from mylib.inference.tensor_parallel import TensorParallel
 from mylib.nested import map_tensors
+from mylib.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from mylib.inference.ragged import InferenceEngineV2
@@ -56,7 +57,7 @@ def build_hf_engine(
     return InferenceEngineV2(engine.module, config.state_manager, engine.tensor_parallel)
 
 
-class InferenceEngine(nn.Module):
+class InferenceEngine(Wrapper):
     """Call it as you would the model, or use `generate` or `generate_batch`.
 
     Each moves its tensors to `device`, and records no gradients. Other attributes are the model's.
@@ -173,14 +174,6 @@ class InferenceEngine(nn.Module):
 
     def destroy(self) -> None:
         """DeepSpeed frees a workspace here. mylib keeps none between calls."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("__"):
-                raise
-            return getattr(self.module, name)
 
     @cached_property
     def _own_tokenizer(self) -> Any:
