@@ -31,6 +31,7 @@ _log = logging.getLogger("mylib")
 
 @dataclass(frozen=True)
 class _Note:
+    job: str  # The same for all starts of a job.
     start: str  # Tells a restart from a second engine of the same program.
     given: list[int | None]
     global_batch: int
@@ -58,7 +59,9 @@ class Restart:
         # Each of torchrun's agents counts its own restarts.
         self._is_elastic, is_restart = (any(each[i] for each in answers) for i in range(2))
         self._has_save, note = answers[0][2:]
-        self._earlier = _Note(**note) if note and (self._has_save or is_restart) else None
+        # A job may fail before it has replaced the note of an earlier one.
+        is_ours = note and is_restart and note["job"] == _job_id()
+        self._earlier = _Note(**note) if note and (self._has_save or is_ours) else None
 
     @classmethod
     def of(cls, world: Group, config: Config) -> "Restart | None":
@@ -103,7 +106,8 @@ class Restart:
         if self._is_elastic and self._earlier is not None and self._earlier.start != _THIS_START:
             # A save names its run itself.
             events.emit(events.Restarted(0, None if self._has_save else self._earlier.mlflow_run))
-        note = _Note(_THIS_START, list(self._given), config.train_batch_size, tracking.run_id())
+        batch = list(self._given), config.train_batch_size
+        note = _Note(_job_id(), _THIS_START, *batch, tracking.run_id())
         draft = self._path.with_suffix(".new")
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
@@ -121,6 +125,11 @@ class Restart:
 
 def given_batch(config: Config) -> Batch:
     return Batch(*(None if is_auto(size) else size for size in map(config.value, BATCH_KEYS)))
+
+
+def _job_id() -> str:
+    """The Spark backend's, or else torchrun's `--rdzv-id`. All ranks have the same."""
+    return os.environ.get("MYLIB_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "")
 
 
 def _is_elastic(config: Config) -> bool:

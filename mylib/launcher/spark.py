@@ -1,5 +1,6 @@
 """Runs the supervisors on a Spark cluster's executors, through TorchDistributor."""
 
+import math
 import os
 import re
 import socket
@@ -50,7 +51,7 @@ class Spark:
     def __init__(self, nproc: int | None) -> None:
         self._session = _active_session()
         self.variables = {k: v for k, v in os.environ.items() if k.startswith("MYLIB_")}
-        self.variables[_RESTARTS] = "0"
+        self.variables |= {_RESTARTS: "0", "MYLIB_JOB_ID": uuid.uuid4().hex}
         self._follows_cluster = nproc is None
         self._job_group = ""
         if threads := self._setting(f"spark.executorEnv.{_THREADS}", ""):
@@ -176,7 +177,7 @@ class Spark:
 
 
 def _most_usable_ranks(counts: range, config: dict[str, Any]) -> int:
-    """The first of `counts` that can share the batch, and if possible fills `shard_ranks`' groups.
+    """The first of `counts` that can share the batch, and if possible fills the config's groups.
 
     If none can, it is the first of all, and `initialize` then says what is wrong with it.
     """
@@ -185,8 +186,9 @@ def _most_usable_ranks(counts: range, config: dict[str, Any]) -> int:
         config.get("sequence_parallel_size", 1),
     )
     sharing = [n for n in counts if n % sequence_size == 0 and batch % (n // sequence_size) == 0]
-    group = config.get("zero_optimization", {}).get("shard_ranks")
-    in_whole_groups = [n for n in sharing if isinstance(group, int) and n % group == 0]
+    sizes = map(config.get("zero_optimization", {}).get, ("shard_ranks", "zero_hpz_partition_size"))
+    group = math.lcm(*(size for size in sizes if isinstance(size, int) and size > 0))
+    in_whole_groups = [n for n in sharing if n % group == 0]
     return (in_whole_groups or sharing or counts)[0]
 
 

@@ -49,6 +49,8 @@ def test_the_micro_batch_never_grows(given, ranks, sequence_size, expected):
         ({"zero_optimization": {"shard_ranks": 4}}, 4),
         ({"zero_optimization": {"shard_ranks": "machine"}}, 6),
         ({"zero_optimization": {"shard_ranks": 8}}, 6),
+        ({"zero_optimization": {"zero_hpz_partition_size": 4}}, 4),
+        ({"zero_optimization": {"shard_ranks": 2, "zero_hpz_partition_size": 1}}, 6),
         ({"sequence_parallel_size": 8}, 7),
     ],
 )
@@ -86,13 +88,26 @@ def test_the_batch_is_kept_before_the_first_save_too(ranks, tmp_path, monkeypatc
     elastic.assert_matches_plain_torch(ranks(1, elastic.train, 3, config)[0], 3)
 
 
+def samples_in_a_step(steps, config):
+    seen = set()
+    elastic.train(steps, config, lambda engine: seen.add(engine.train_batch_size()))
+    return seen
+
+
+@pytest.mark.parametrize("variable", ["TORCHELASTIC_RUN_ID", "MYLIB_JOB_ID"])
+def test_nor_is_it_taken_from_another_job(ranks, tmp_path, monkeypatch, variable):
+    config = saving(tmp_path, **{MICRO: 4})
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    monkeypatch.setenv(variable, "monday")
+    assert ranks(2, samples_in_a_step, 1, config) == [{8}, {8}]
+    # This job's first start failed before `initialize`.
+    monkeypatch.setenv(variable, "tuesday")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert ranks(1, samples_in_a_step, 1, config) == [{4}]
+
+
 @pytest.mark.parametrize("resume", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_a_new_run_never_takes_the_batch_of_an_earlier_job(ranks, tmp_path, monkeypatch, resume):
-    def samples_in_a_step(steps, config):
-        seen = set()
-        elastic.train(steps, config, lambda engine: seen.add(engine.train_batch_size()))
-        return seen
-
     config = saving(tmp_path, **{MICRO: 4})
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
     assert ranks(2, samples_in_a_step, 1, config) == [{8}, {8}]
