@@ -38,10 +38,17 @@ class CheckpointError(MylibError):
 class RunFailed(MylibError):
     """A launched run failed. Holds the first cause, not the failures that followed from it."""
 
-    def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
+    def __init__(
+        self,
+        message: str,
+        rank: int | None = None,
+        traceback: str = "",
+        error: MylibError | None = None,
+    ) -> None:
         super().__init__(message)
         self.rank = rank
         self.traceback = traceback
+        self.error = error  # What the rank raised, if that was one of mylib's own errors.
 
 
 class PeerError(MylibError):

@@ -93,10 +93,9 @@ def result_of(run: Run) -> Any:
     try:
         return run.result()
     except RunFailed as failure:
-        if "\nmylib." not in failure.traceback:
+        if (error := failure.error) is None:
             raise
-        message = str(failure).removesuffix(failure.traceback.rstrip()).split(": ", 2)[-1]
-        raise RunFailed(message.strip(), failure.rank, failure.traceback) from None
+        raise RunFailed(str(error), failure.rank, failure.traceback, error) from None
 
 
 def _read(recipe: Recipe, data: Any, scratch: Path) -> Rows:

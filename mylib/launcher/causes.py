@@ -4,10 +4,10 @@ import linecache
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mylib.display.snapshot import describe_stacks
-from mylib.errors import RunFailed
+from mylib.errors import MylibError, RunFailed
 from mylib.launcher import wire
 from mylib.redaction import redact_text
 
@@ -26,15 +26,19 @@ class Cause:
     traceback: str = ""
     is_secondary: bool = False
     code: int = 1
+    own_error: MylibError | None = None
 
     def error(self) -> RunFailed:
         summary, traceback = redact_text(self.summary), redact_text(self.traceback)
-        return RunFailed(f"{summary}\n\n{traceback}".rstrip(), self.rank, traceback)
+        message = f"{summary}\n\n{traceback}".rstrip()
+        return RunFailed(message, self.rank, traceback, self.own_error)
 
 
 def raised(ended: wire.Ended) -> Cause:
     summary = f"Rank {ended.rank} failed: {ended.error}"
-    return Cause(ended.rank, summary, ended.traceback, ended.is_secondary, ended.code)
+    return Cause(
+        ended.rank, summary, ended.traceback, ended.is_secondary, ended.code, ended.own_error
+    )
 
 
 def died(exited: wire.Exited, log: Sequence[str]) -> Cause:
@@ -69,7 +73,7 @@ def first(causes: Sequence[Cause], stacks: Mapping[int, str]) -> Cause:
     effect = causes[0]
     silent = {rank: stack for rank, stack in stacks.items() if all(rank != c.rank for c in causes)}
     details = f"{effect.traceback}\n{describe_stacks(silent)}".rstrip()
-    return Cause(effect.rank, effect.summary, details, code=effect.code)
+    return replace(effect, traceback=details, is_secondary=False)
 
 
 def _straggler(stacks: Mapping[int, str]) -> int | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import IO, Any, Literal
 
+from mylib.errors import MylibError
 from mylib.events import Event
 from mylib.redaction import redact_text
 
@@ -117,6 +118,7 @@ class Ended:
     traceback: str = ""
     is_secondary: bool = False
     code: int = 0
+    own_error: MylibError | None = None
 
     def __post_init__(self) -> None:
         # Masked on the rank, as the launcher doesn't know the secrets in the rank's variables.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from mylib import environment, events, tracking
+from mylib import environment, errors, events, tracking
 from mylib.errors import MylibError, PeerError
 from mylib.launcher import pickling, wire
 from mylib.launcher.supervisor import STACK_SIGNAL
@@ -165,7 +165,15 @@ def _describe(rank: int, error: BaseException) -> wire.Ended:
         traceback="".join(report.format()),
         is_secondary=isinstance(error, PeerError) or _LOST_PEER.search(str(error)) is not None,
         code=error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1,
+        own_error=_sendable(error) if isinstance(error, MylibError) else None,
     )
+
+
+def _sendable(error: MylibError) -> MylibError:
+    """Its masked message, in the nearest class that the launcher has without importing torch."""
+    kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+    plain: MylibError = kind(str(error))
+    return plain
 
 
 def main(stack_descriptor: str) -> None:

@@ -109,12 +109,25 @@ def test_a_failure_names_the_first_cause_and_leaves_no_process(tmp_path):
 
     failure = failure_of(fail_on_rank_1, nproc=2)
 
-    assert failure.rank == 1
+    assert (failure.rank, failure.error) == (1, None)
     assert str(failure).startswith("Rank 1 failed: ValueError: bad batch")
     assert 'raise ValueError("bad batch")' in failure.traceback
     assert "worker.py" not in failure.traceback
     for pid in (tmp_path / "pids").read_text().split():
         eventually(functools.partial(is_gone, int(pid)))
+
+
+def test_mylibs_own_error_comes_back_with_the_ranks_secrets_masked():
+    def refuse():
+        class BadRow(mylib.errors.DataError):
+            pass
+
+        os.environ["HF_TOKEN"] = "-".join(["only", "on", "this", "rank"])
+        raise BadRow(f"Row 3: it holds {os.environ['HF_TOKEN']}")
+
+    error = failure_of(refuse, nproc=1).error
+    assert type(error) is mylib.errors.DataError
+    assert str(error).startswith("Row 3: it holds ") and "this-rank" not in str(error)
 
 
 def test_an_effect_that_is_reported_first_isnt_taken_for_the_cause(monkeypatch):

@@ -159,7 +159,7 @@ def test_the_preview_holds_up_nothing_marks_tokens_and_knows_when_it_is_stale(tu
     [
         (RunFailed("Can't load a/model. Give a name."), "model"),
         (RunFailed("max_length is 9,000, but a/model takes at most 2,048."), "max_length"),
-        (RunFailed("It is too long.", 0, "mylib.errors.DataError: It is too long."), "data"),
+        (RunFailed("It is too long.", error=DataError("It is too long.")), "data"),
         (DataError("encoding='x' is unknown."), "encoding"),
         (RunFailed("Rank 0 was killed."), None),
     ],

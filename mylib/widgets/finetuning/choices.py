@@ -129,8 +129,7 @@ class Choices:
             named[1] in OPTIONS
         ):
             return named[1]
-        in_rank = isinstance(error, RunFailed) and f".{DataError.__name__}: " in error.traceback
-        if in_rank or isinstance(error, DataError):
+        if isinstance(error.error if isinstance(error, RunFailed) else error, DataError):
             return "data"
         model = self.values.get("model")
         if model and re.match(rf"(Can't load )?\S*{re.escape(Path(model).name)}\b", text):
