@@ -126,6 +126,20 @@ def test_each_generation_of_gpu_gets_its_16_bits(ranks, tmp_path, chats, capabil
     assert {weight.dtype for weight in weights_in(tuned.output).values()} == {dtype}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_offload(ranks, tmp_path, chats, method):
+    places = {f"offload_{what}": {"device": "cpu"} for what in ("optimizer", "param")}
+    config = {"zero_optimization": {"stage": 3, **places}, "activations": {"offload": True}}
+    recipe = recipe_for(save_model(tmp_path / "base"), config, method=method, samples=1)
+    tuned = tune(ranks, 2, recipe, chats, tmp_path / "tuned", before=seed_the_adapter)
+
+    expected, losses = plain_run(recipe, chats, tmp_path)
+    assert (tuned.loss_before, tuned.loss_after) == pytest.approx(losses, abs=1e-4)
+    load = LOAD if method == "full" else peft.AutoPeftModelForCausalLM.from_pretrained
+    assert_same_model(load(tuned.output), expected)
+
+
 @thorough
 def test_ranks_with_no_example_in_a_step(ranks, tmp_path, chats):
     recipe = recipe_for(save_model(tmp_path / "base"), stage(3), batch_size=1, held_out=1)

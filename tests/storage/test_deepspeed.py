@@ -203,6 +203,15 @@ def test_a_damaged_shard_is_named_on_every_rank(ranks, tmp_path, problem):
     ranks(2, load)
 
 
+def test_inference_takes_the_master_weights(ranks, tmp_path):
+    def run():
+        engine = mylib.init_inference(nn.Linear(3, 2, device="meta"), checkpoint=tmp_path)
+        return engine(torch.zeros(3)).tolist()
+
+    write(tmp_path)
+    assert ranks(1, run) == [[9 + 2**-12, 10 + 2**-12]]
+
+
 def test_the_weights_load_without_the_optimizers_shards(ranks, tmp_path):
     for path in write(tmp_path).glob("*optim*"):
         path.unlink()
