@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -72,7 +73,7 @@ def _computes_in(dtype: torch.dtype) -> bool:
 
 def check_engine(swap_folder: str, save_folder: str) -> list[Check]:
     """Runs on every rank. Rank 0 has the verdicts."""
-    device, checks = local_device(), []
+    device, checks, plain_torch = local_device(), [], cache(_plain_torch)
     if device.type == "cpu":
         transports = ["shared", "torch"]
     else:  # With "torch", even a single GPU calls NCCL.
@@ -86,7 +87,8 @@ def check_engine(swap_folder: str, save_folder: str) -> list[Check]:
             computed_with = {name: each.to("cpu", copy=True) for name, each in state.items()}
         engine.destroy()
         if found is not None:
-            problem = _problem(found, computed_with, _plain_torch(case, engine.group.size))
+            unsharded = _Case(0, dtype=case.dtype, lamb=case.lamb, large=case.large)
+            problem = _problem(found, computed_with, plain_torch(unsharded, engine.group.size))
             checks.append(Check(f"{case}, {engine.group.transport.name}", problem))
     return checks
 

@@ -1,5 +1,6 @@
 """`finetune` and `preview`, in the caller's process, which reads the data and never loads torch."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -106,6 +107,7 @@ def _train(*arguments: Any) -> Tuned | None:
     with collector_paused():
         from mylib.finetuning.job import run  # Only the ranks import torch.
 
+    gc.freeze()  # The process is ours alone, and would walk its imports again as it exits.
     return run(*arguments)
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from mylib import environment, errors, events, tracking
+from mylib.collector import collector_paused
 from mylib.errors import MylibError, PeerError
 from mylib.launcher import pickling, wire
 from mylib.launcher.supervisor import STACK_SIGNAL
@@ -140,7 +141,7 @@ def _set_up_process(assignment: wire.Assignment) -> None:
 
 def _call(payload: IO[bytes]) -> object:
     os.environ[wire.LOADING_VARIABLE] = "1"
-    with payload:
+    with payload, collector_paused():  # The function's modules are imported here.
         fn, args = pickling.load(payload)
     del os.environ[wire.LOADING_VARIABLE]
     try:
