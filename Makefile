@@ -7,18 +7,26 @@ UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 # uv compiles no bytecode, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench gpu-packages check-gpu setup
+.PHONY: demo test test-all lint bench gpu-packages check-gpu setup quick-imports
 
 demo: setup
 	$(BIN)/mylib demo $(ARGS)
 
 # Ranks spend much of a test waiting for one another, so two files run at once.
-test: setup
-	MYLIB_TEST_DEVICE=$(DEVICE) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+# As a batch job, gloo's thread doesn't preempt a rank only to spin on a lock that the rank holds.
+PYTEST = MYLIB_TEST_DEVICE=$(DEVICE) MYLIB_TEST_QUICK_IMPORTS=1 chrt --batch 0 \
+    $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-all: setup
-	MYLIB_TEST_DEVICE=$(DEVICE) $(BIN)/pytest --numprocesses 2 --dist loadfile \
-	    -m 'not slow' --all-combinations $(ARGS)
+test: quick-imports
+	$(PYTEST) $(ARGS)
+
+test-all: quick-imports
+	$(PYTEST) -m 'not slow' --all-combinations $(ARGS)
+
+# It does nothing in a process that lacks MYLIB_TEST_QUICK_IMPORTS.
+quick-imports: setup
+	cd .venv/lib/python3.*/site-packages && cp $(CURDIR)/tests/quick_imports.py . && \
+	    echo 'import quick_imports' > quick_imports.pth
 
 # mypy and import-linter don't follow package-dir, so they read a copy laid out as the wheel is.
 lint: setup

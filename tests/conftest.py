@@ -7,7 +7,7 @@ import pytest
 
 from tests import devices
 from tests.cases import covering_all_pairs
-from tests.ranks import Ranks
+from tests.ranks import Ranks, end_imports
 
 devices.switch_on()
 os.environ.update(
@@ -63,8 +63,7 @@ def pytest_collection():
     """What is imported lasts for the whole run, so the collector would walk it in vain."""
     gc.disable()
     yield
-    gc.freeze()
-    gc.enable()
+    end_imports()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m and -k, so that they don't change which pairs run.

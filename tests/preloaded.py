@@ -16,7 +16,6 @@ try:
     import_module("mylib").initialize  # noqa: B018  # Loads the engine.
 finally:
     sys.modules.pop("deepspeed", None)
-    gc.freeze()  # Or a rank's collections would walk, and so copy, all of it.
-    gc.enable()
+    import_module("tests.ranks").end_imports()  # Or a rank's collections would copy all of it.
 
 assert not sys.modules["torch"].cuda.is_initialized(), "forked ranks couldn't use CUDA"

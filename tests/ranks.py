@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 from multiprocessing import forkserver
@@ -36,6 +37,14 @@ def pretend_machines(*sizes):
     """Call on every rank of a pool, to put so many on each machine for the rest of the test."""
     machines = [number for number, size in enumerate(sizes) for _ in range(size)]
     os.environ["MYLIB_MACHINE"] = f"{machines[int(os.environ['RANK'])]} of {sizes}"
+
+
+def end_imports():
+    """Freezes what has been imported. All that comes later is collected as in any program."""
+    if hook := sys.modules.get("quick_imports"):
+        hook.is_on = False
+    gc.freeze()
+    gc.enable()
 
 
 def _start_fork_server(modules):

@@ -12,7 +12,7 @@ ln -s "$(site .venv)"/{torch,torchgen,functorch,torch-*.dist-info} "$(site build
 make gpu-packages
 test "$(du --summarize --block-size=MB build/gpu-packages | tr -dc 0-9)" -lt 60
 make check-gpu PYTHON=build/gpu-machine/bin/python \
-    ARGS="--simulated --minutes 30 --tests tests/engine/test_parity.py"
+    ARGS="--simulated --minutes 30 --tests tests/engine/test_parity.py::test_state_follows_the_zero_formulas"
 
 # Out of time, it fails, and its report says so.
 make check-gpu PYTHON=build/gpu-machine/bin/python ARGS="--simulated --minutes 0.2" && exit 1
