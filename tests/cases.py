@@ -1,17 +1,20 @@
 """Which of a test's cases run when."""
 
 import itertools
+import math
 
 import pytest
 
 
-def first_are_quick(count, cases):
-    """Leaves all but the first few cases to CI, so that `make test` stays short."""
+def first_are_quick(count, cases, in_ci=math.inf):
+    """`make test` runs the first `count` cases, CI the first `in_ci`, and `make test-all` all."""
+
+    def marks(number):
+        limits = {"thorough": count, "exhaustive": in_ci}
+        return [getattr(pytest.mark, name) for name, limit in limits.items() if number >= limit]
+
     rows = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [
-        pytest.param(*row, marks=pytest.mark.thorough if number >= count else ())
-        for number, row in enumerate(rows)
-    ]
+    return [pytest.param(*row, marks=marks(number)) for number, row in enumerate(rows)]
 
 
 def covering_all_pairs(rows):

@@ -50,7 +50,8 @@ def parts_for(gpus, options):
     step += ["--turns", "3", "--stages", "2", "3"]
     step += ["--only", r"^(mylib|FSDP2)(?!.*(3|resharded), offload)"]
     yield Part("The selftest, over NCCL", selftest, 0.25)
-    if gpus == 1:
+    # It would add half to a rehearsal, and tests/gpu has ranks that share the simulated GPU.
+    if gpus == 1 and not options.simulated:
         sharing = {"MYLIB_TRANSPORT": "gloo"}
         yield Part("The selftest, two ranks over gloo", [*selftest, "--nproc", "2"], 0.25, sharing)
     yield Part("AdamW's bandwidth", bandwidth, 0.1)

@@ -54,7 +54,7 @@ def transport(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-combinations", action="store_true", help="run every case of the pairwise tests"
+        "--all-combinations", action="store_true", help="run the cases that CI leaves out"
     )
 
 
@@ -70,6 +70,7 @@ def pytest_collection():
 def pytest_collection_modifyitems(config, items):
     left_out = _for_another_device(items)
     if not config.getoption("--all-combinations"):
+        left_out |= {item for item in items if item.get_closest_marker("exhaustive")}
         left_out |= _beyond_pairwise(item for item in items if item not in left_out)
         left_out |= _on_the_other_transport(item for item in items if item not in left_out)
     config.hook.pytest_deselected(items=list(left_out))

@@ -14,8 +14,8 @@ MYLIB_TEST_CONDA=$conda .venv/bin/pytest -q -m slow tests/environment/test_conda
 # and run on the very version that the oldest profile pins.
 .venv/bin/uv pip install --quiet --python "$conda/bin/python" --editable . \
     pytest pytest-timeout hypothesis safetensors "torch==$(pinned_torches | head -n 1)"
-"$conda/bin/pytest" -q -p no:cacheprovider tests/engine/test_{parity,start_up}.py \
+"$conda/bin/pytest" -q -p no:cacheprovider tests/engine/test_start_up.py \
     tests/plain/test_random_loops.py tests/activations/test_functions.py \
     tests/layers/test_{evoformer,sparse_attention}.py
 "$conda/bin/pytest" -q -p no:cacheprovider -k 'not shared' tests/test_torch_versions.py \
-    tests/engine/test_order.py
+    tests/engine/test_{parity,order}.py

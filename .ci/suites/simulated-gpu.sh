@@ -15,7 +15,7 @@ some=(
     'tests/engine/test_zeropp.py::test_the_model_never_computes_with_stale_weights[all-cpu]'
     'tests/engine/test_zeropp.py::test_a_resume_is_exact_and_the_save_opens_on_another_layout[none]'
     tests/finetuning/test_parity.py::test_each_generation_of_gpu_gets_its_16_bits
-    tests/finetuning/test_parity.py::test_offload
+    'tests/finetuning/test_parity.py::test_offload[lora]'
     tests/activations/test_memory.py
     tests/runner/test_stragglers.py::test_a_real_slow_rank_reaches_the_log_and_the_dashboard
     tests/runner/test_lost_machines.py::test_every_other_rank_names_the_lost_machine

@@ -11,6 +11,7 @@ from benchmarks import sequences
 from mylib.activations import offload
 from mylib.zero.params.placeholder import Placeholder
 from tests.activations.models import SWITCHES, build, job_for, on_ranks
+from tests.cases import first_are_quick
 from tests.engine.harness import Block, Job, Stack, error_of
 from tests.simulated_gpu.counting import profiled
 
@@ -89,7 +90,7 @@ def test_offload_with_graphs_that_are_dropped_kept_or_edited(ranks):
     assert "modified by an inplace operation" in on_ranks(ranks, run)
 
 
-@pytest.mark.parametrize("switch", [*SWITCHES, "all"])
+@pytest.mark.parametrize("switch", first_are_quick(3, ["all", *SWITCHES], in_ci=3))
 def test_the_planners_peak(ranks, switch):
     switches = SWITCHES if switch == "all" else [switch]
 

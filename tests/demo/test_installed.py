@@ -71,7 +71,7 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(repository, home, tmp_pa
     assert installed_files(theirs) == installed_files(ours)
 
 
-@pytest.mark.parametrize("text", ["default", "own"])
+@pytest.mark.parametrize("text", ["default", pytest.param("own", marks=pytest.mark.exhaustive)])
 def test_the_demo_sets_itself_up_and_learns(home, tmp_path, text):
     """Whichever case runs first has to install torch and build the kernels."""
     (tmp_path / "book.txt").write_text("The cat sat on the mat.\n" * 60, encoding="utf-16")

@@ -61,7 +61,7 @@ class Graph(nn.Module):
 
 
 @pytest.mark.alternating
-@pytest.mark.parametrize("seed", first_are_quick(6, range(40)))
+@pytest.mark.parametrize("seed", first_are_quick(6, range(40), in_ci=14))
 def test_random_graph(ranks, transport, seed):
     draw = random.Random(seed)
     job = Job(

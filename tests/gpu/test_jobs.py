@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mylib
+from tests.cases import first_are_quick
 from tests.hf import scripts
 from tests.planner.test_measured import each_model
 
@@ -28,7 +29,9 @@ def run_python(*words, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize(("stage", "offload"), [(2, "none"), (3, "cpu")])
+@pytest.mark.parametrize(
+    ("stage", "offload"), first_are_quick(2, [(3, "cpu"), (2, "none")], in_ci=1)
+)
 def test_the_trainer_trains_evaluates_and_resumes_as_the_stock_one(ranks, tmp_path, stage, offload):
     def stock():
         import transformers
@@ -61,7 +64,7 @@ def test_the_trainer_trains_evaluates_and_resumes_as_the_stock_one(ranks, tmp_pa
 
 
 @each_model
-def test_the_planners_peak(ranks, build, settings):
+def test_the_planners_peak(ranks, build, settings, stages):
     def measure(label, zero):
         zero |= {"reduce_bucket_size": 100_000, "stage3_prefetch_bucket_size": 150_000}
         config = CONFIG | settings | {"zero_optimization": zero}
@@ -78,8 +81,10 @@ def test_the_planners_peak(ranks, build, settings):
         return option.memory.total("device") / (torch.cuda.max_memory_allocated() - before)
 
     def run():
-        cases = {f"stage {stage}": {"stage": stage} for stage in range(4)}
-        cases["stage 2, optimizer on host"] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+        cases = {f"stage {stage}": {"stage": stage} for stage in stages}
+        if 2 in stages:
+            offload = {"offload_optimizer": {"device": "cpu"}}
+            cases["stage 2, optimizer on host"] = {"stage": 2, **offload}
         return {label: measure(label, zero) for label, zero in cases.items()}
 
     ratios = ranks(2, run)[0]

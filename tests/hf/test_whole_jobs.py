@@ -114,6 +114,7 @@ def losses_before_and_after(name, held_out, folder):
     return [model.float()(held_out, labels=held_out).loss.item() for model in models]
 
 
+@pytest.mark.exhaustive  # In CI, the demo tunes this model.
 def test_a_pretrained_model_learns_and_loads_in_stock_transformers(ranks, tmp_path):
     def auto(names):
         return dict.fromkeys(names.split(), "auto")

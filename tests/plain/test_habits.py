@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.devices import ON_GPU
 from tests.engine.harness import STAGES
 from tests.plain.habits import EXACT_ONLY, HABITS
 from tests.plain.script import Setup, check
@@ -22,9 +23,10 @@ SETUPS = [*map(Setup, STAGES), *OTHERS]
 
 @pytest.mark.parametrize("name", HABITS)
 def test_a_habit(ranks, name, tmp_path, request):
-    """Each meets stage 3 and two other setups in turn. `make test-all` gives it every one."""
+    """Each meets stage 3 and other setups in turn. `make test-all` gives it every one."""
     setups = [each for each in SETUPS if each.precision == "fp32" or name not in EXACT_ONLY]
     if not request.config.getoption("--all-combinations"):
         turn, others = list(HABITS).index(name), setups[len(STAGES) :]
-        setups = [Setup(turn % 3), Setup(3), others[turn % len(others)]]
+        # A GPU is slow to simulate, and `others` has the lower stages too.
+        setups = [Setup(3), others[turn % len(others)], *[Setup(turn % 3)] * (not ON_GPU)]
     check(ranks, HABITS[name], setups, tmp_path)

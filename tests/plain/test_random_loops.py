@@ -130,7 +130,7 @@ ACTIONS = [name for name in vars(Loop) if not name.startswith("_")]
 ACTIONS += ["backward", "step"] * 3
 
 
-@pytest.mark.parametrize("seed", first_are_quick(6, range(20)))
+@pytest.mark.parametrize("seed", first_are_quick(4, range(20), in_ci=9))
 def test_a_random_loop(ranks, tmp_path, seed):
     def script(s):
         loop = Loop(s, seed)

@@ -112,23 +112,27 @@ def measure(build, settings, stage):
     return peak, option.memory.total("device")
 
 
+BF16 = {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2}
+MORE = pytest.mark.exhaustive
 each_model = pytest.mark.parametrize(
-    ("build", "settings"),
+    ("build", "settings", "stages"),
     [
-        (decoder, {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2}),
-        (encoder_decoder, {}),
-        (convolutional, {}),
+        pytest.param(decoder, BF16, (2, 3), id="llama-bf16"),
+        pytest.param(encoder_decoder, {}, (1,), id="t5"),
+        pytest.param(convolutional, {}, (0, 3), id="convolutional"),
+        pytest.param(decoder, BF16, (0, 1), id="llama-bf16-more", marks=MORE),
+        pytest.param(encoder_decoder, {}, (0, 2, 3), id="t5-more", marks=MORE),
+        pytest.param(convolutional, {}, (1, 2), id="convolutional-more", marks=MORE),
     ],
-    ids=["llama-bf16", "t5", "convolutional"],
 )
 
 
 @each_model
-def test_the_predicted_peak_is_within_a_tenth_in_every_stage(ranks, build, settings):
+def test_the_predicted_peak_is_within_a_tenth_in_every_stage(ranks, build, settings, stages):
     def run():
         if "bf16" in settings and bf16.is_slow():
             bf16.speed_up()
-        return [measure(build, settings, stage) for stage in range(4)]
+        return [measure(build, settings, stage) for stage in stages]
 
     # In a heap that earlier tests have left full of holes, freed tensors aren't given back.
     by_stage = zip(*ranks(2, run, fresh=True, timeout=800), strict=True)

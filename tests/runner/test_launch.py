@@ -14,6 +14,7 @@ import pytest
 import mylib
 from mylib import events
 from mylib.launcher import attempt, backends, start, wire
+from tests.cases import first_are_quick
 from tests.runner import jobs
 from tests.runner.jobs import eventually, is_gone
 
@@ -83,9 +84,8 @@ def test_tensors_travel_with_their_shared_storage_kept():
 
 
 @pytest.mark.slow
-def test_a_result_past_four_gigabytes_comes_back():
-    size = 2**32 + 5
-
+@pytest.mark.parametrize("size", first_are_quick(2, [3 * wire.CHUNK + 5, 2**32 + 5], in_ci=1))
+def test_a_large_result_comes_back(size):
     def make():
         import torch
 

@@ -41,6 +41,7 @@ def test_a_series_that_goes_back_forgets_what_came_after():
     assert series.points() == ((1, 1.0), (2, 5.0))
 
 
+@pytest.mark.thorough
 def test_memory_is_flat_whatever_the_ranks_send():
     state = Progress(range(1))
 

@@ -80,6 +80,7 @@ def open_files_in(top):
 
 
 @pytest.mark.filterwarnings("ignore:.*couldn't be deleted")
+@pytest.mark.pairwise
 @pytest.mark.parametrize("tag", first_are_quick(1, ["same", None]))
 @pytest.mark.parametrize("background", first_are_quick(1, [False, True]))
 @pytest.mark.parametrize("kind", ["once", "full", "killed"])

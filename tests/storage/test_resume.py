@@ -94,6 +94,7 @@ def noisy_run(stage, precision, steps, folder, load=False):
     ("stage", "precision"),
     [(0, torch.float32), (1, torch.float16), (2, torch.bfloat16), (3, torch.bfloat16)],
 )
+@pytest.mark.alternating
 def test_six_steps_are_three_a_resume_and_three_bit_for_bit(
     ranks, transport, tmp_path, stage, precision
 ):
@@ -176,6 +177,7 @@ class Branching(Stack):
 
 
 @pytest.mark.parametrize("place", first_are_quick(1, ["none", "cpu", "nvme"]))
+@pytest.mark.alternating
 def test_a_save_between_the_micro_batches_of_a_step_loses_none(ranks, transport, tmp_path, place):
     def loss(model, rank, micro):
         return model(inputs(rank, micro), micro % 3 == 0).square().mean()

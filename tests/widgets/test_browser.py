@@ -32,7 +32,7 @@ def train(config):
         labels = (inputs @ teacher).argmax(1)
         engine.backward(torch.nn.functional.cross_entropy(engine(inputs), labels))
         engine.step()
-        time.sleep(0.02)
+        time.sleep(0.1)
 
 config = {{
     "train_micro_batch_size_per_gpu": 32,
