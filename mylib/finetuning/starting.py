@@ -107,7 +107,7 @@ def _train(*arguments: Any) -> Tuned | None:
     with collector_paused():
         from mylib.finetuning.job import run  # Only the ranks import torch.
 
-    gc.freeze()  # The process is ours alone, and would walk its imports again as it exits.
+        gc.freeze()  # The process is ours alone, and would walk its imports again as it exits.
     return run(*arguments)
 
 

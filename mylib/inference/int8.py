@@ -37,7 +37,7 @@ class _Matrix:
         numel = len(blocks) * width
         if is_compiling():  # The compiler can't see into our kernel, but fuses these.
             values = codec.decoded(blocks, ops.Curve.LINEAR).to(self.dtype)
-        elif briefly and blocks.is_cpu:
+        elif briefly and blocks.is_cpu and numel:
             ops.decode(blocks.view(-1), values := _reused_tile(numel).view(self.dtype)[:numel])
         else:
             ops.decode(blocks.view(-1), values := blocks.new_empty(numel, dtype=self.dtype))

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO
 
 from mylib import environment, errors, events, tracking
-from mylib.collector import collector_paused
 from mylib.errors import MylibError, PeerError
 from mylib.launcher import pickling, wire
 from mylib.launcher.supervisor import STACK_SIGNAL
@@ -141,7 +140,7 @@ def _set_up_process(assignment: wire.Assignment) -> None:
 
 def _call(payload: IO[bytes]) -> object:
     os.environ[wire.LOADING_VARIABLE] = "1"
-    with payload, collector_paused():  # The function's modules are imported here.
+    with payload:
         fn, args = pickling.load(payload)
     del os.environ[wire.LOADING_VARIABLE]
     try:
