@@ -10,8 +10,9 @@ def first_are_quick(count, cases, in_ci=math.inf):
     """`make test` runs the first `count` cases, CI the first `in_ci`, and `make test-all` all."""
 
     def marks(number):
-        limits = {"thorough": count, "exhaustive": in_ci}
-        return [getattr(pytest.mark, name) for name, limit in limits.items() if number >= limit]
+        if number >= in_ci:
+            return pytest.mark.exhaustive
+        return pytest.mark.thorough if number >= count else ()
 
     rows = [case if isinstance(case, tuple) else (case,) for case in cases]
     return [pytest.param(*row, marks=marks(number)) for number, row in enumerate(rows)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.devices import ON_GPU
+from tests.devices import is_simulated
 from tests.engine.harness import STAGES
 from tests.plain.habits import EXACT_ONLY, HABITS
 from tests.plain.script import Setup, check
@@ -27,6 +27,7 @@ def test_a_habit(ranks, name, tmp_path, request):
     setups = [each for each in SETUPS if each.precision == "fp32" or name not in EXACT_ONLY]
     if not request.config.getoption("--all-combinations"):
         turn, others = list(HABITS).index(name), setups[len(STAGES) :]
-        # A GPU is slow to simulate, and `others` has the lower stages too.
-        setups = [Setup(3), others[turn % len(others)], *[Setup(turn % 3)] * (not ON_GPU)]
+        setups = [Setup(3), others[turn % len(others)]]
+        if not is_simulated():  # That is slow, and `others` has the lower stages too.
+            setups.append(Setup(turn % 3))
     check(ranks, HABITS[name], setups, tmp_path)

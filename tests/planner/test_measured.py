@@ -128,7 +128,7 @@ each_model = pytest.mark.parametrize(
 
 
 @each_model
-def test_the_predicted_peak_is_within_a_tenth_in_every_stage(ranks, build, settings, stages):
+def test_the_predicted_peak_is_within_a_tenth(ranks, build, settings, stages):
     def run():
         if "bf16" in settings and bf16.is_slow():
             bf16.speed_up()
